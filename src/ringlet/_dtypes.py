@@ -1,0 +1,24 @@
+"""NumPy stand-ins for the element types that NumPy lacks.
+
+Such a type is a record with one unsigned field that bears its name, so a plain array can carry it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+
+def stand_in(name: str, itemsize: int) -> np.dtype[Any]:
+    return np.dtype([(name, f"<u{itemsize}")])
+
+
+BFLOAT16 = stand_in("bfloat16", 2)
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """The name that members compare and messages show, such as `float32` or `bfloat16`."""
+    if dtype.names is not None and len(dtype.names) == 1 and dtype.names[0].startswith(("bfloat", "float")):
+        return dtype.names[0]
+    return str(dtype)

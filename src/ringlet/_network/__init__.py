@@ -1,0 +1,1 @@
+"""Identity, discovery, connections and records: everything that touches a socket."""
