@@ -1,0 +1,103 @@
+"""ringlet's directory, and the private files in it."""
+
+import fcntl
+import os
+import stat
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from ringlet._errors import RingletError
+from ringlet._text import printable
+
+MAX_FILE_SIZE = 4096
+
+
+def home() -> Path:
+    """`RINGLET_HOME`, or `~/.ringlet`. It may not exist yet."""
+    try:
+        return Path(os.environ.get("RINGLET_HOME") or "~/.ringlet").expanduser()
+    except RuntimeError:
+        raise RingletError("this user has no home directory: set RINGLET_HOME to a private one") from None
+
+
+def shown(path: Path) -> str:
+    return printable(str(path), 1000)
+
+
+def read_private(path: Path) -> bytes | None:
+    """The file's bytes, cut just past `MAX_FILE_SIZE`, or None if there is no such file."""
+    try:
+        # Without O_NONBLOCK, opening a named pipe would wait for ever.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise RingletError(f"{shown(path)} is not a regular file. Move it away and try again.")
+            return os.read(descriptor, MAX_FILE_SIZE + 1)
+        finally:
+            os.close(descriptor)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise _unusable("read", path, error) from error
+
+
+def read_or_create(path: Path, make: Callable[[], bytes]) -> bytes:
+    """The file's bytes. Processes that race to create it all get those of the one that won."""
+    content = read_private(path)
+    if content is None:
+        write_private(path, make(), replace=False)
+        content = read_private(path)
+    if content is None:
+        raise RingletError(f"{shown(path)} is a link to a missing file. Restore that, or remove the link.")
+    return content
+
+
+def write_private(path: Path, content: bytes, *, replace: bool) -> bool:
+    """Make a file of mode 0600 appear whole or not at all. False if it exists and may not be replaced."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(descriptor)
+            if not replace:
+                return _publish_once(draft, path)
+            os.replace(draft, path)
+            return True
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise _unusable("write", path, error) from error
+
+
+def _publish_once(draft: str, path: Path) -> bool:
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        return False
+    except OSError:
+        return _publish_without_links(draft, path)
+    return True
+
+
+def _publish_without_links(draft: str, path: Path) -> bool:
+    """For FAT, and the shared folders of virtual machines: a lock on the directory decides the race."""
+    directory = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(directory, fcntl.LOCK_EX)
+        if os.path.lexists(path):
+            return False
+        os.rename(draft, path)
+        return True
+    finally:
+        os.close(directory)
+
+
+def _unusable(verb: str, path: Path, error: OSError) -> RingletError:
+    return RingletError(
+        f"cannot {verb} {shown(path)}: {error.strerror}. "
+        "Mend that, or set RINGLET_HOME to a directory that this user owns."
+    )

@@ -1,0 +1,184 @@
+"""Everything that differs between Linux and macOS.
+
+Option numbers are spelled out, from Linux's tcp(7), ip(7) and ipv6(7) and Apple's <netinet/tcp.h> and
+<sys/socket.h>, because Python exports only some of them, and only on their own platform.
+"""
+
+import contextlib
+import ctypes
+import errno
+import hashlib
+import ipaddress
+import math
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+SYSTEM: str = sys.platform
+
+
+class _KeepaliveOptions(NamedTuple):
+    idle: int
+    interval: int
+    probes: int
+
+
+_LINUX_KEEPALIVE = _KeepaliveOptions(4, 5, 6)  # TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT
+_LINUX_TCP_USER_TIMEOUT = 18  # milliseconds
+_LINUX_IP_MULTICAST_ALL = 49
+_LINUX_IPV6_MULTICAST_ALL = 29
+_LINUX_ADDRESS_NOT_READY = 0x40 | 0x08  # IFA_F_TENTATIVE, IFA_F_DADFAILED
+_MACOS_KEEPALIVE = _KeepaliveOptions(0x10, 0x101, 0x102)  # TCP_KEEPALIVE, TCP_KEEPINTVL, TCP_KEEPCNT
+_MACOS_TCP_RXT_CONNDROPTIME = 0x80  # seconds
+_MACOS_SO_NOSIGPIPE = 0x1022
+_LONGEST_TIMEOUT = 32767  # seconds; Linux refuses longer keepalive times
+
+
+def is_macos() -> bool:
+    return SYSTEM == "darwin"
+
+
+def tune_control(sock: socket.socket, dead_after: float) -> None:
+    """Have the kernel end the connection about `dead_after` seconds after the peer's stops acknowledging."""
+    dead_after = min(dead_after, _LONGEST_TIMEOUT)
+    seconds = max(1, math.ceil(dead_after))
+    idle, interval = max(1, seconds // 3), max(1, seconds // 10)
+    _tune(sock, idle, interval, probes=max(1, math.ceil((seconds - idle) / interval)))
+    # Keepalive covers only an idle connection. These cover one with unacknowledged data.
+    if is_macos():
+        _set(sock, socket.IPPROTO_TCP, _MACOS_TCP_RXT_CONNDROPTIME, seconds)
+    else:
+        _set(sock, socket.IPPROTO_TCP, _LINUX_TCP_USER_TIMEOUT, max(1, round(dead_after * 1000)))
+
+
+def tune_data(sock: socket.socket) -> None:
+    """A data link may wait long on a slow member, so its keepalive is there only to keep NAT entries alive.
+
+    Buffer sizes are left alone: setting one turns the kernel's autotuning off.
+    """
+    _tune(sock, idle=30, interval=30, probes=120)
+
+
+def _tune(sock: socket.socket, idle: int, interval: int, probes: int) -> None:
+    _set(sock, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _set(sock, socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = _MACOS_KEEPALIVE if is_macos() else _LINUX_KEEPALIVE
+    for option, value in zip(options, (idle, interval, probes), strict=True):
+        _set(sock, socket.IPPROTO_TCP, option, value)
+    if is_macos():
+        _set(sock, socket.SOL_SOCKET, _MACOS_SO_NOSIGPIPE, 1)
+
+
+def _set(sock: socket.socket, level: int, option: int, value: int) -> None:
+    # macOS refuses options once the peer has reset the connection, and sandboxes lack some.
+    with contextlib.suppress(OSError):
+        sock.setsockopt(level, option, value)
+
+
+def send_flags() -> int:
+    """Flags that keep `send` from raising SIGPIPE. Only matters if the host program stops ignoring it."""
+    return 0 if is_macos() else socket.MSG_NOSIGNAL
+
+
+def hear_only_joined_groups(sock: socket.socket) -> None:
+    """By default Linux also delivers multicast that other sockets asked for, on any interface."""
+    if is_macos():
+        return
+    if sock.family == socket.AF_INET:
+        _set(sock, socket.IPPROTO_IP, _LINUX_IP_MULTICAST_ALL, 0)
+    else:
+        _set(sock, socket.IPPROTO_IPV6, _LINUX_IPV6_MULTICAST_ALL, 0)
+
+
+def machine_id() -> str:
+    """Equal for processes that share a loopback interface: it names this boot and network namespace."""
+    try:
+        if is_macos():
+            facts = sysctl_text("kern.bootsessionuuid")
+        else:
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+            facts = f"{boot} {os.stat('/proc/thread-self/ns/net').st_ino}"
+    except OSError:
+        entries = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
+        hardware = sorted(entry.address for entry in entries if entry.family == psutil.AF_LINK)
+        facts = f"{socket.gethostname()} {hardware}"
+    return hashlib.sha256(facts.encode(errors="replace")).hexdigest()[:12]
+
+
+def sysctl_text(name: str) -> str:
+    """A string from macOS's sysctlbyname(3)."""
+    value = ctypes.create_string_buffer(256)
+    size = ctypes.c_size_t(len(value) - 1)
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)):
+        raise OSError(ctypes.get_errno(), f"cannot read {name}")
+    return value.value.decode(errors="replace")
+
+
+def chip_name() -> str:
+    with contextlib.suppress(OSError):
+        if is_macos():
+            return sysctl_text("machdep.cpu.brand_string")
+        with open("/proc/cpuinfo", errors="replace") as lines:
+            for line in lines:
+                label, _, value = line.partition(":")
+                if label.strip() in ("model name", "Model", "Hardware"):
+                    return " ".join(value.split())
+    return os.uname().machine
+
+
+def has_unified_memory() -> bool:
+    """Whether the GPU works in the main memory, as on Apple silicon."""
+    return is_macos() and chip_name().startswith("Apple")
+
+
+def unreachable_hint(error: OSError) -> str:
+    if is_macos() and error.errno == errno.EHOSTUNREACH:
+        return (
+            "macOS may be denying Local Network access: allow the app that runs Python (such as Terminal) "
+            "in System Settings > Privacy & Security > Local Network, then restart that app."
+        )
+    return ""
+
+
+class InterfaceFacts(NamedTuple):
+    up: bool
+    mtu: int
+    megabits: int  # as the driver claims; 0 if unknown
+    reserved: bool  # kept by the system for itself, so used only when asked for by name
+
+
+def interface_facts() -> dict[str, InterfaceFacts]:
+    # AirDrop's radio links, and the private links to a Mac's own coprocessors.
+    reserved = ("awdl", "llw", "anpi") if is_macos() else ()
+    return {
+        name: InterfaceFacts(stats.isup, stats.mtu, stats.speed, name.startswith(reserved))
+        for name, stats in psutil.net_if_stats().items()
+    }
+
+
+def unready_addresses() -> set[tuple[str, str]]:
+    """The (interface, IPv6 address) pairs that are listed, but not yet or never cleared for use."""
+    if is_macos():
+        return set()
+    try:
+        rows = [line.split() for line in Path("/proc/thread-self/net/if_inet6").read_text().splitlines()]
+    except (OSError, UnicodeError):
+        return set()
+    return {
+        (row[5], str(ipaddress.IPv6Address(int(row[0], 16))))
+        for row in rows
+        if int(row[4], 16) & _LINUX_ADDRESS_NOT_READY
+    }
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """The command for a child process: a fresh interpreter, as forking is unsafe with threads and on macOS.
+
+    `-P` keeps a file in the working directory from being imported in place of a library.
+    """
+    return [sys.executable, "-P", "-m", module, *arguments]
