@@ -1,0 +1,69 @@
+"""Arithmetic on buffers: in C without the GIL, or in NumPy where the extension could not be built.
+
+A kernel is called by number, as `run(code, out, a, b, aux, count, coefficients)`; kernels.h has the contract.
+
+| kind                     | types           | out                                |
+|--------------------------|-----------------|------------------------------------|
+| sum, min, max, prod      | all             | a (op) b; integers wrap            |
+| band, bor, bxor          | integers, bool  | a (op) b                           |
+| blend                    | floats          | (c[0] * a + c[1] * b) / c[2]       |
+| scale                    | floats          | c[0] * a / c[1]                    |
+| to_float32, from_float32 | floats          | a, converted                       |
+
+RINGLET_KERNELS=numpy or scalar forces an implementation. All of them give the same bits.
+"""
+
+import importlib
+import logging
+import os
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ringlet._dtypes import dtype_name
+from ringlet._kernels import twin
+from ringlet._kernels.twin import operand_bytes
+
+__all__ = ["code", "implementation", "native", "operand_bytes", "run"]
+
+_CODES = {kernel.name: number for number, kernel in enumerate(twin.KERNELS)}
+_log = logging.getLogger("ringlet")
+
+
+def _load(wanted: str | None) -> tuple[ModuleType | None, str]:
+    if wanted == "numpy":
+        return None, "numpy"
+    try:
+        module = importlib.import_module("ringlet._kernels._native")
+    except ImportError as error:
+        _log.info("The C kernels are missing (%s), so the slower NumPy ones run.", error)
+        return None, "numpy"
+    if module.names() != list(_CODES):
+        _log.warning("The C kernels were built from other sources, so the NumPy ones run. Reinstall ringlet.")
+        return None, "numpy"
+    chosen = module.select(wanted)
+    if chosen is None:
+        chosen = module.select(None)
+        _log.warning("RINGLET_KERNELS=%a is ignored: this machine runs %s, scalar or numpy.", wanted, chosen)
+    return module, chosen
+
+
+native, _implementation = _load(os.environ.get("RINGLET_KERNELS", "").strip().lower() or None)
+run = twin.run
+if native is not None:
+    run = native.run
+
+
+def implementation() -> str:
+    """Which kernels run: "avx2", "neon", "scalar" or "numpy"."""
+    return _implementation
+
+
+def code(kind: str, dtype: np.dtype[Any]) -> int:
+    """The number of a kernel. Raises TypeError if there is none of that kind for `dtype`."""
+    name = dtype_name(np.dtype(dtype))
+    number = _CODES.get(f"{kind}_{'boolean' if name == 'bool' else name}")
+    if number is None:
+        raise TypeError(f"{kind} does not support {name}")
+    return number

@@ -1,0 +1,30 @@
+"""Builds the C extension. It is optional: without a compiler the package runs on the NumPy twin."""
+
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+PACKAGE = Path("src/ringlet")
+
+
+def files(pattern: str) -> list[str]:
+    return sorted(path.as_posix() for path in PACKAGE.glob(pattern))
+
+
+macros = [("Py_LIMITED_API", "0x030B0000")]
+if files("_collectives/*.c"):
+    macros.append(("RINGLET_EXECUTOR", "1"))
+
+native = Extension(
+    "ringlet._kernels._native",
+    sources=files("**/*.c"),
+    depends=files("**/*.h"),
+    include_dirs=[(PACKAGE / "_kernels").as_posix()],
+    define_macros=macros,
+    # Members must get the same bits on any processor, whatever CFLAGS holds: no fused or reordered arithmetic.
+    extra_compile_args=["-O3", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=hidden"],
+    py_limited_api=True,
+    optional=True,
+)
+
+setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}})
