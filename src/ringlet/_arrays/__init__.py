@@ -1,0 +1,5 @@
+"""Arrays of NumPy, torch, MLX and JAX, and trees of them, as NumPy arrays in host memory."""
+
+from ringlet._arrays.tree import Tree, flatten
+
+__all__ = ["Tree", "flatten"]

@@ -1,0 +1,226 @@
+"""The arrays of one operation, as a flat list of host arrays."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ringlet._arrays.adapter import NUMPY, PLAIN_DTYPES, Adapter
+from ringlet._arrays.containers import MAX_DEPTH, children, with_children
+from ringlet._arrays.frameworks import adapter_for
+from ringlet._dtypes import Array
+from ringlet._text import printable
+
+if TYPE_CHECKING:
+    from ringlet._arrays.staging import Staging
+
+
+class Tree:
+    """Host arrays for the leaves of a value. Its methods may run on any one thread.
+
+    Write `targets` only once all `sources` have been read, since they are mostly the same memory. A leaf
+    that appears twice, as tied weights do, is then simply given its result twice.
+
+    This class serves a lone array whose memory is used as it is.
+    """
+
+    __slots__ = ("_value", "sources", "targets")
+
+    sources: list[Array]
+    targets: list[Array]  # Empty unless `write` was asked for.
+    _value: Any
+
+    @property
+    def layout(self) -> tuple[str, ...]:
+        """The path of each leaf, such as `['layer'][0]`."""
+        return ("",)
+
+    def finish(self) -> Any:
+        """The result, once `targets` are written: the value itself, unless some of its leaves are immutable."""
+        return self._value
+
+    def rebuild(self, arrays: Sequence[Array]) -> Any:
+        """A value of the same structure, frameworks and devices, which takes over `arrays` as its leaves."""
+        (array,) = arrays
+        adapter = adapter_for(self._value)
+        assert adapter is not None
+        return adapter.wrap(array, self._value)
+
+    def release(self) -> None:
+        """Give staging buffers back, after which `sources` and `targets` must not be used. May be repeated."""
+
+
+class _LoneTensor(Tree):
+    __slots__ = ("_adapter",)
+
+    _adapter: Any
+
+    def finish(self) -> Any:
+        if self.targets:
+            self._adapter.mark_written(self._value)
+        return self._value
+
+
+class _Branch(NamedTuple):
+    """A container as it was found. A child is another branch, or None for a leaf."""
+
+    node: Any
+    keys: Sequence[Any]
+    children: list["_Branch | None"]
+
+
+class _Nested(Tree):
+    __slots__ = ("_adapters", "_layout", "_leaves", "_root", "_staging")
+
+    def __init__(self, value: Any, write: bool) -> None:
+        self._value = value
+        self._leaves: list[Any] = []
+        self._adapters: list[Adapter] = []
+        self._staging: Staging | None = None
+        paths: list[str] = []
+        self._root = self._collect(value, "", paths, 0)
+        self._layout = tuple(paths)
+
+        kinds = set(self._adapters)
+        immutable = [adapter for adapter in kinds if not adapter.mutable]
+        for adapter in immutable:
+            # Whatever is wrong with a leaf comes up again below, where its path is known.
+            with contextlib.suppress(TypeError, ValueError):
+                adapter.evaluate(self._leaves_of(adapter))
+        views: list[Any] = []
+        try:
+            for adapter, leaf in zip(self._adapters, self._leaves, strict=True):
+                views.append(adapter.view(leaf, write))
+        except (TypeError, ValueError) as error:
+            raise _at(paths[len(views)], error) from None
+        if staged := [index for index, view in enumerate(views) if view is None]:
+            from ringlet._arrays.staging import Staging
+
+            self._staging = Staging([self._leaves[index] for index in staged])
+            for index, array in zip(staged, self._staging.arrays, strict=True):
+                views[index] = array
+        self.sources = views
+        self.targets = views if write else []
+        if write and immutable:
+            self.targets = [
+                view if adapter.mutable else np.empty(view.shape, view.dtype)
+                for adapter, view in zip(self._adapters, views, strict=True)
+            ]
+
+    def _collect(self, node: Any, path: str, paths: list[str], depth: int) -> _Branch | None:
+        if (adapter := adapter_for(node)) is not None:
+            self._leaves.append(node)
+            self._adapters.append(adapter)
+            paths.append(path)
+            return None
+        try:
+            if depth == MAX_DEPTH:
+                raise ValueError(f"is nested more than {MAX_DEPTH} deep, or contains itself")
+            if (parts := children(node)) is None:
+                raise TypeError(_why_no_array(node))
+        except (TypeError, ValueError) as error:
+            raise _at(path, error) from None
+        keys, values = parts
+        below = [
+            self._collect(value, f"{path}[{key!r}]", paths, depth + 1)
+            for key, value in zip(keys, values, strict=True)
+        ]
+        return _Branch(node, keys, below)
+
+    def _leaves_of(self, adapter: Adapter) -> list[Any]:
+        return [leaf for leaf, its in zip(self._leaves, self._adapters, strict=True) if its is adapter]
+
+    @property
+    def layout(self) -> tuple[str, ...]:
+        return self._layout
+
+    def finish(self) -> Any:
+        try:
+            if not self.targets:
+                return self._value
+            if self._staging is not None:
+                self._staging.copy_back()
+            kinds = set(self._adapters)
+            for adapter in kinds:
+                if hasattr(adapter, "mark_written"):
+                    adapter.mark_written(self._leaves_of(adapter))
+            if all(adapter.mutable for adapter in kinds):
+                return self._value
+            results = (
+                leaf if adapter.mutable else adapter.wrap(target, leaf)
+                for adapter, leaf, target in zip(self._adapters, self._leaves, self.targets, strict=True)
+            )
+            return _assemble(self._root, results)
+        finally:
+            self.release()
+
+    def rebuild(self, arrays: Sequence[Array]) -> Any:
+        try:
+            with contextlib.nullcontext() if self._staging is None else self._staging.on_streams():
+                results = [
+                    adapter.wrap(array, leaf)
+                    for adapter, leaf, array in zip(self._adapters, self._leaves, arrays, strict=True)
+                ]
+            return _assemble(self._root, iter(results))
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        staging, self._staging = self._staging, None
+        if staging is not None:
+            staging.release()
+
+
+def _assemble(branch: _Branch | None, leaves: Iterator[Any]) -> Any:
+    if branch is None:
+        return next(leaves)
+    return with_children(branch.node, branch.keys, [_assemble(child, leaves) for child in branch.children])
+
+
+def _why_no_array(value: object) -> str:
+    if isinstance(value, int | float | complex | np.generic):
+        return "is a number, not an array. Wrap it in one, as in numpy.array(number)"
+    if value is None:
+        return "is None, not an array. Leave it out, or pass zeros in its place"
+    return (
+        f"is of type {type(value).__name__}. "
+        "Pass a dense NumPy, torch, MLX or JAX array, or lists, tuples and dicts of them"
+    )
+
+
+def _at(path: str, error: Exception) -> Exception:
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    return kind(f"x{printable(path)} {error}.")
+
+
+def flatten(x: Any, *, write: bool) -> Tree:
+    """Find the arrays in `x`, evaluate them and, if they are on a GPU, copy them to the host.
+
+    Raises TypeError or ValueError, naming the leaf, for what is no dense array or, with `write`, cannot hold
+    a result. `x` is then unchanged.
+    """
+    # Small operations take some 20 microseconds in all, so a lone array gets a short cut.
+    if type(x) is np.ndarray and x.dtype in PLAIN_DTYPES and (not write or x.flags.carray):
+        tree = Tree()
+        view = x
+    else:
+        adapter = adapter_for(x)
+        if adapter is None or not adapter.mutable:
+            return _Nested(x, write)
+        try:
+            found = adapter.view(x, write)
+        except (TypeError, ValueError) as error:
+            raise _at("", error) from None
+        if found is None:
+            return _Nested(x, write)
+        view = found
+        if adapter is NUMPY:
+            tree = Tree()
+        else:
+            tree = _LoneTensor()
+            tree._adapter = adapter
+    tree._value = x
+    tree.sources = views = [view]
+    tree.targets = views if write else []
+    return tree

@@ -1,0 +1,18 @@
+"""Optional dependencies, imported when they are first needed."""
+
+import importlib
+from types import ModuleType
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import `module`. If it is not installed, raise ImportError with the command that installs `extra`."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        # A package that is there but lacks something of its own has a better story to tell.
+        if error.name is None or not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise ModuleNotFoundError(
+            f"This needs {module}, which is not installed. Install it with: pip install 'ringlet[{extra}]'",
+            name=error.name,
+        ) from None
