@@ -1,0 +1,25 @@
+"""Fetches the pretrained models that tests load, as the tests themselves have no network."""
+
+import sys
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+MODELS = ["distilbert/distilgpt2"]
+_FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*", "vocab.*", "merges.txt"]
+
+
+def cached(name: str) -> str | None:
+    try:
+        folder = snapshot_download(name, allow_patterns=_FILES, local_files_only=True)
+    except OSError:
+        return None
+    return folder if Path(folder, "model.safetensors").exists() else None
+
+
+if __name__ == "__main__":
+    for model in MODELS:
+        try:
+            cached(model) or snapshot_download(model, allow_patterns=_FILES)
+        except OSError as error:
+            print(f"Could not fetch {model}, which some tests need: {error}", file=sys.stderr)

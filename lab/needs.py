@@ -1,0 +1,40 @@
+"""What a test needs from the machine. If it is missing the test skips, except in CI, where it fails."""
+
+import importlib.util
+import os
+import shutil
+
+from lab.network import missing
+
+
+def _lacking(reason: str):
+    import pytest
+
+    if os.environ.get("CI"):
+        pytest.fail(f"{reason}, and nothing may be skipped in CI", pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def needs_namespaces() -> None:
+    if reason := missing():
+        _lacking(reason)
+
+
+def needs_tool(name: str) -> str:
+    """Return the path of a program."""
+    return shutil.which(name) or _lacking(f"{name} is not installed")
+
+
+def needs_module(*names: str) -> None:
+    """Check for top-level modules without paying for their import."""
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            _lacking(f"{name} is not installed")
+
+
+def needs_model(name: str) -> str:
+    """Return the cached folder of one of the models in `lab.models`."""
+    needs_module("huggingface_hub")
+    from lab.models import cached
+
+    return cached(name) or _lacking(f"{name} is not cached: run `python -m lab.models`")
