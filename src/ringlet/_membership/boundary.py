@@ -1,0 +1,129 @@
+"""What the leader of an elastic group, its rank 0, does at a step boundary: admit, merge and release.
+
+It asks for a boundary by raising the flag that operations carry, so all members park at the same step.
+Nothing here is needed for safety. If the leader dies the next one starts afresh.
+"""
+
+import math
+
+from ringlet._membership.actions import Warn
+from ringlet._membership.context import Context
+from ringlet._membership.membership import Membership
+from ringlet._membership.messages import Offer, Status
+from ringlet._membership.view import MAX_MEMBERS
+
+# How long to stay parked for another group to park too. It doubles, as their steps may be long.
+RIVAL_WAIT = 1.0
+MAX_DELAY = 60.0
+
+
+class Boundary:
+    def __init__(self, context: Context, membership: Membership) -> None:
+        self._context = context
+        self._membership = membership
+        # Whether the next operation should ask the members to park.
+        self.flag = False
+        self._since: float | None = None
+        self._epoch = -1
+        # The candidates that are fetching state, each with the time at which it is given up.
+        self._offers: dict[str, float] = {}
+        # For a candidate or a rival group: the boundaries wasted on it, and when to try again.
+        self._delays: dict[str, tuple[int, float]] = {}
+
+    def extend(self, candidate: str, seconds: float) -> None:
+        """The transfer to `candidate` has made progress, so allow it `seconds` more."""
+        if candidate in self._offers:
+            self._offers[candidate] = self._context.now + seconds
+
+    def advance(self, schema: str) -> None:
+        membership, view = self._membership, self._membership.view
+        if view.epoch != self._epoch:
+            self._epoch, self._since = view.epoch, None
+            self._offers.clear()
+        if view.members[0] != self._context.me or membership.leaving:
+            self.flag = False
+            return
+        outsiders = {peer: s for peer, s in self._context.statuses.items() if peer not in view.members}
+        known = outsiders.keys() | {status.group for status in outsiders.values()}
+        self._delays = {key: delay for key, delay in self._delays.items() if key in known}
+        candidates = [peer for peer, s in outsiders.items() if s.wants == view.group and self._is_due(peer)]
+        candidates = sorted(candidates)[: MAX_MEMBERS - len(view.members)]
+        rivals = [status for status in outsiders.values() if self._is_rival(status, schema)]
+        self.flag = bool(candidates) or any(s.parked is not None or self._is_due(s.group) for s in rivals)
+        if (
+            membership.frozen
+            or membership.parked is None
+            or len(membership.parked_members) < len(view.members)
+        ):
+            return
+        if self._since is None:
+            self._since = self._context.now
+        if self._must_yield(membership.parked, rivals):
+            membership.yielding = True
+            membership.freeze()
+            return
+        transferring = self._transfer(membership.parked, candidates)
+        if not transferring and not self._awaits(rivals, self._since):
+            self._release(rivals)
+
+    def _is_rival(self, status: Status, schema: str) -> bool:
+        """Another group of the same job, all of whose members this node reaches."""
+        terms = self._membership.terms
+        if not status.members or status.group == self._membership.view.group:
+            return False
+        if not schema or status.schema != schema or status.terms is None or terms.conflict(status.terms):
+            return False
+        fits = len(status.members) + len(self._membership.view.members) <= MAX_MEMBERS
+        return fits and all(map(self._context.liveness.up, status.members))
+
+    def _must_yield(self, step: int, rivals: list[Status]) -> bool:
+        """Both groups cannot yield: keys only grow, so a key that was heard can only be too low."""
+        key = (step, self._membership.view.group)
+        return any(rival.parked is not None and (rival.parked, rival.group) > key for rival in rivals)
+
+    def _awaits(self, rivals: list[Status], since: float) -> bool:
+        """Stay parked for a while, until each rival has parked and compared, or has become candidates."""
+        waits = [self._delay(rival.group, RIVAL_WAIT) for rival in rivals]
+        return self._context.now - since < max(waits, default=0.0)
+
+    def _transfer(self, step: int, candidates: list[str]) -> bool:
+        """Offer the state to the candidates, and say whether any is still taking it."""
+        membership, context = self._membership, self._context
+        for candidate in self._offers.keys() - candidates:
+            del self._offers[candidate]
+            self._put_off(candidate)
+        for candidate in candidates:
+            if candidate not in self._offers:
+                self._offers[candidate] = context.now + context.liveness.silence
+                context.send([candidate], Offer(membership.view.group, membership.done, step))
+            elif self._is_ready(candidate):
+                self._offers[candidate] = math.inf
+            elif context.now >= self._offers[candidate]:
+                del self._offers[candidate]
+                self._put_off(candidate)
+                context.actions.append(Warn(f"{context.name(candidate)} stopped taking the group's state"))
+        return not all(map(self._is_ready, self._offers))
+
+    def _release(self, rivals: list[Status]) -> None:
+        membership = self._membership
+        size, min_size = len(membership.view.members) + len(self._offers), membership.terms.min_size
+        if size >= min_size:
+            # Whoever the next view does not take in is tried again later, not at every step.
+            for key in {rival.group for rival in rivals} | self._offers.keys():
+                self._put_off(key)
+            self.flag = False
+            membership.freeze()
+
+    def _is_ready(self, candidate: str) -> bool:
+        claim = self._membership.ready.get(candidate)
+        return claim is not None and claim.done == self._membership.done
+
+    def _is_due(self, key: str) -> bool:
+        return self._context.now >= self._delays.get(key, (0, 0.0))[1]
+
+    def _delay(self, key: str, first: float) -> float:
+        return min(first * 2.0 ** min(self._delays.get(key, (0, 0.0))[0], 10), MAX_DELAY)
+
+    def _put_off(self, key: str) -> None:
+        count = self._delays.get(key, (0, 0.0))[0]
+        self._delays[key] = (count + 1, self._context.now + self._delay(key, 1.0))

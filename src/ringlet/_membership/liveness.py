@@ -1,0 +1,104 @@
+"""What one node knows about whether the others are alive.
+
+A peer is *dead* on proof alone. It is *suspected* once dead, or once its host has been silent for
+`silence` seconds, or once its host answers but its process has not for `stall` seconds. A held GIL looks
+like a stopped process, which is why the second limit is the long one.
+"""
+
+import math
+from dataclasses import dataclass
+
+PROBE_INTERVAL = 2.0
+
+
+@dataclass(slots=True)
+class _Peer:
+    up: bool
+    # While down: when the host last answered.
+    contact: float
+    # Since when an answer from the process is overdue: its link is down, or a ping is outstanding.
+    overdue: float | None = None
+    probed: float = -math.inf
+    # How it died, if it has.
+    death: str = ""
+
+
+class Liveness:
+    def __init__(self, silence: float, stall: float) -> None:
+        self.silence = silence
+        self.stall = stall
+        self.now = 0.0
+        self._peers: dict[str, _Peer] = {}
+
+    def _peer(self, peer: str) -> _Peer:
+        if peer not in self._peers:
+            self._peers[peer] = _Peer(False, self.now, self.now)
+        return self._peers[peer]
+
+    def link_up(self, peer: str) -> None:
+        if not self.dead(peer):
+            self._peers[peer] = _Peer(True, self.now)
+
+    def link_down(self, peer: str, silent_for: float) -> None:
+        state = self._peer(peer)
+        state.up = False
+        state.contact = self.now - silent_for
+        if state.overdue is None:
+            state.overdue = state.contact
+
+    def host_answered(self, peer: str) -> None:
+        self._peer(peer).contact = self.now
+
+    def died(self, peer: str, how: str) -> None:
+        state = self._peer(peer)
+        state.up = False
+        state.death = state.death or how
+
+    def forget(self, peer: str) -> None:
+        self._peers.pop(peer, None)
+
+    def heard(self, peer: str) -> None:
+        state = self._peer(peer)
+        if state.up:
+            state.overdue = None
+
+    def probe(self, peer: str) -> bool:
+        """Whether to ping `peer` now. At most one ping is outstanding."""
+        state = self._peer(peer)
+        if not state.up or state.overdue is not None or self.now - state.probed < PROBE_INTERVAL:
+            return False
+        state.overdue = state.probed = self.now
+        return True
+
+    def connected(self) -> tuple[str, ...]:
+        return tuple(peer for peer, state in self._peers.items() if state.up)
+
+    def up(self, peer: str) -> bool:
+        return peer in self._peers and self._peers[peer].up
+
+    def dead(self, peer: str) -> bool:
+        return peer in self._peers and bool(self._peers[peer].death)
+
+    def quiet_for(self, peer: str) -> float:
+        """For how long an answer has been overdue."""
+        state = self._peer(peer)
+        if state.death:
+            return math.inf
+        return 0.0 if state.overdue is None else self.now - state.overdue
+
+    def silent(self, peer: str) -> bool:
+        state = self._peer(peer)
+        return not state.up and self.now - state.contact >= self.silence
+
+    def suspected(self, peer: str) -> bool:
+        return self.quiet_for(peer) >= self.stall or self.silent(peer)
+
+    def trouble(self, peer: str) -> str:
+        """What is wrong with a peer that is not answering, as the rest of a sentence about it."""
+        state = self._peer(peer)
+        if state.death:
+            return state.death
+        seconds = f"{self.quiet_for(peer):.0f} s"
+        if state.up:
+            return f"has not answered for {seconds}, though its host does (stopped, or holding the GIL)"
+        return f"has been unreachable for {seconds}"

@@ -1,0 +1,353 @@
+"""One node's place in one formed group: running, frozen, parked at a step boundary, or leaving."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ringlet._membership.actions import Ended, Ending, Installed, Warn
+from ringlet._membership.context import Context
+from ringlet._membership.election import Election
+from ringlet._membership.messages import (
+    Absent,
+    Accept,
+    Broken,
+    Decided,
+    EpochMessage,
+    Freeze,
+    GroupMessage,
+    Leave,
+    LeaveOk,
+    Parked,
+    Prepare,
+    Ready,
+    Report,
+)
+from ringlet._membership.quorum import is_quorum
+from ringlet._membership.succession import DISSOLVED, next_view
+from ringlet._membership.view import Call, Terms, View
+
+# A data link is bad once it has failed this often, and for the silence limit, with no operation completed.
+STRIKES = 3
+# An election that takes longer than this pings the members that it waits for.
+PROBE_AFTER = 1.0
+
+
+class Membership:
+    def __init__(self, context: Context, terms: Terms, view: View) -> None:
+        self._context = context
+        self.terms = terms
+        self.view = view
+        # The last operation completed. It never changes while frozen.
+        self.done = view.done[view.members.index(context.me)]
+        # Describes the operation in progress, with its arrays if asked. Set by the driver.
+        self.pending: Callable[[bool], Call | None] = lambda detailed: None
+        # Operations that failed because members made different calls, until the driver takes them.
+        self.mismatches: dict[int, dict[str, str]] = {}
+        self.ended: Ended | None = None
+
+        # The step that this member waits before, and the view that ended its last wait.
+        self.parked: int | None = None
+        self.released = view
+        self.yielding = False
+        self.ready: dict[str, Ready] = {}
+
+        self.leaving = False
+        # The members that announced their leave, each with its last operation.
+        self.leavers: dict[str, int] = {}
+        self._owed_ok: set[str] = set()
+        self._let_go: set[str] = set()
+
+        # For each failing data link: how often, since when, and how.
+        self._strikes: dict[str, tuple[int, float, str]] = {}
+        self._warned: set[str] = set()
+        self._begin_epoch(view)
+
+    def _begin_epoch(self, view: View) -> None:
+        self.view = view
+        self.others = tuple(member for member in view.members if member != self._context.me)
+        self.frozen = False
+        self.mismatch_suspected = False
+        # At the leader: the members that have parked.
+        self.parked_members: set[str] = set()
+        self._election: Election | None = None
+        self._frozen_at = 0.0
+        self._absent: set[str] = set()
+        self._said_dead: set[str] = set()
+        self._context.actions.append(Installed(view))
+
+    # What the application does.
+
+    def complete(self, number: int, epoch: int) -> bool:
+        """Commit an operation whose result was made or fetched in `epoch`. False means try again."""
+        if self.frozen or epoch != self.view.epoch:
+            return False
+        self.done = number
+        if self._strikes:
+            self._strikes.clear()
+        if self._owed_ok:
+            self._let_leavers_go()
+        return True
+
+    def park(self, step: int) -> None:
+        self.parked = step
+        self._context.send(self.view.members[:1], Parked(self.view.group, self.view.epoch))
+
+    def leave(self) -> None:
+        if not self.leaving and not self.ended:
+            self.leaving = True
+            self._context.send(self.others, Leave(self.view.group, self.done))
+
+    def link_failed(self, peer: str, how: str) -> None:
+        """A data link of this epoch broke, stalled or would not open."""
+        if not self.frozen:
+            count, since, _ = self._strikes.get(peer, (0, self._context.now, ""))
+            self._strikes[peer] = (count + 1, since, how)
+            self.freeze()
+
+    def freeze(self, *, mismatch: bool = False) -> None:
+        """End this epoch. It never resumes: after a glitch the next view simply has the same members."""
+        self.mismatch_suspected |= mismatch
+        if not self.frozen:
+            self._stop()
+            self._announce_freeze(self.others)
+
+    # What the network does.
+
+    def receive(self, sender: str, message: GroupMessage) -> None:
+        """Take a message of this group, and of this epoch if it names one."""
+        if isinstance(message, Ready):
+            self.ready[sender] = message
+        elif sender not in self.view.members:
+            return
+        match message:
+            case Leave():
+                self.leavers[sender] = message.done
+                self._owed_ok.add(sender)
+                self._let_leavers_go()
+            case LeaveOk():
+                self._let_go.add(sender)
+            case Broken():
+                self._end(Ending.BROKEN, message.reason)
+            case Parked():
+                self.parked_members.add(sender)
+            case Absent():
+                self._absent.add(sender)
+            case Freeze():
+                self._said_dead.update(message.dead)
+                self.mismatch_suspected |= message.mismatch
+                self._stop()
+            case Prepare() | Accept():
+                self.mismatch_suspected |= isinstance(message, Prepare) and message.mismatch
+                self._stop().receive(sender, message)
+            case EpochMessage() if self._election:
+                self._election.receive(sender, message)
+
+    def link_up(self, peer: str) -> None:
+        """Say again whatever the old link may have lost."""
+        if peer not in self.others:
+            return
+        if self._election:
+            self._announce_freeze((peer,))
+            self._election.link_up(peer)
+        if self.leaving:
+            self._context.send([peer], Leave(self.view.group, self.done))
+
+    def link_down(self, peer: str) -> None:
+        if peer in self.others and not self._has_left(peer):
+            self.freeze()
+
+    def install(self, view: View) -> None:
+        """Take the successor of the present view, or a later view that leaves this member out."""
+        me = self._context.me
+        if view.mismatch or (self.leaving and me not in view.members):
+            # This process may be about to exit, and its going must not overtake the decision.
+            self._context.send(self.others, Decided(view))
+        if me not in view.members:
+            self.view = view
+            reason = view.removed.get(me, "was left out of the group")
+            ending = Ending.DISSOLVED if reason == DISSOLVED else Ending.EVICTED
+            self._end(Ending.LEFT if self.leaving else ending, reason)
+            return
+        if view.mismatch:
+            self.done += 1
+            self.mismatches[self.done] = view.mismatch
+        if view.release:
+            self.parked, self.released, self.yielding = None, view, False
+            self.ready.clear()
+        self._strikes = {peer: strike for peer, strike in self._strikes.items() if peer in view.members}
+        self.leavers = {peer: done for peer, done in self.leavers.items() if peer in view.members}
+        self._warned &= set(view.members)
+        self._begin_epoch(view)
+        self._let_leavers_go()
+        if self.parked is not None:
+            self.park(self.parked)
+
+    def advance(self) -> None:
+        """Act on whatever has become true."""
+        if self.ended:
+            return
+        self._warn_of_silence()
+        if self.leaving and self._nobody_needs_me():
+            if not self.terms.elastic:
+                self._end(Ending.LEFT, "left")
+                return
+            self.freeze()
+        if not self.terms.elastic:
+            self._require_everyone()
+        elif self.excused() or not all(map(self._context.liveness.up, self.others)):
+            self.freeze()
+            self._require_quorum()
+        if self._election and not self.ended:
+            if self._context.now - self._frozen_at >= PROBE_AFTER:
+                self._context.probe(self.others)
+            self._election.advance(self)
+
+    # What an election asks.
+
+    def gone(self) -> set[str]:
+        liveness = self._context.liveness
+        return {
+            peer
+            for peer in self.others
+            if liveness.dead(peer)
+            or peer in self._absent
+            or (peer in self._said_dead and not liveness.up(peer))
+        }
+
+    def excused(self) -> set[str]:
+        if not self.terms.elastic:
+            return set()
+        return self.gone().union(filter(self._context.liveness.suspected, self.others))
+
+    def report(self) -> Report | None:
+        excused = self.excused()
+        if not self._links_settled(excused):
+            return None
+        return Report(
+            self.done,
+            self.pending(self.mismatch_suspected),
+            parked=self.parked is not None,
+            leaving=self.leaving and self.terms.elastic,
+            yielding=self.yielding,
+            encrypt=self.terms.encrypt,
+            bad=tuple(sorted(excused.union(self._bad_links()))) if self.terms.elastic else (),
+        )
+
+    def may_propose(self) -> bool:
+        excused = self.excused()
+        return self._links_settled(excused) and (self.terms.fork or self._has_quorum_without(excused))
+
+    def propose(self, reports: dict[str, Report]) -> View:
+        gone = self.gone()
+        reports = {member: report for member, report in reports.items() if member not in gone}
+        return next_view(
+            self.view,
+            reports,
+            missing={member: self._trouble(member) for member in self.others if member not in reports},
+            ready={peer: claim for peer, claim in self.ready.items() if self._context.liveness.up(peer)},
+            min_size=self.terms.min_size,
+            arrange=self._context.arrange,
+            name=self._context.name,
+        )
+
+    def fork(self, reports: dict[str, Report]) -> View | None:
+        if not self.terms.fork:
+            return None
+        self.ready.clear()  # They are pledged to the old group id.
+        return replace(self.propose(reports), group=self._context.new_group_id(), parent=self.view.group)
+
+    # The rest is private.
+
+    def _stop(self) -> Election:
+        if self._election is None:
+            self.frozen = True
+            self._frozen_at = self._context.now
+            self._election = Election(self._context, self.view)
+        return self._election
+
+    def _announce_freeze(self, peers: tuple[str, ...]) -> None:
+        dead = tuple(filter(self._context.liveness.dead, self.others))
+        self._context.send(peers, Freeze(self.view.group, self.view.epoch, dead, self.mismatch_suspected))
+
+    def _end(self, ending: Ending, reason: str) -> None:
+        if not self.ended:
+            self.frozen = True
+            self.ended = Ended(self.view.group, ending, reason)
+            self._context.actions.append(self.ended)
+
+    def _links_settled(self, excused: set[str]) -> bool:
+        return all(peer in excused or self._context.liveness.up(peer) for peer in self.others)
+
+    def _has_quorum_without(self, excused: set[str]) -> bool:
+        members = self.view.members
+        return is_quorum(members, [member for member in members if member not in excused], self.gone())
+
+    def _bad_links(self) -> dict[str, str]:
+        oldest = self._context.now - self._context.liveness.silence
+        return {
+            peer: how for peer, (n, since, how) in self._strikes.items() if n >= STRIKES and since <= oldest
+        }
+
+    def _trouble(self, peer: str) -> str:
+        if peer in self.leavers:
+            return "left"
+        if peer in self._absent:
+            return "is no longer in the group"
+        if peer in self.gone() and not self._context.liveness.dead(peer):
+            return "has died"
+        return self._context.liveness.trouble(peer)
+
+    def _has_left(self, peer: str) -> bool:
+        """In a fixed group: it owes this member nothing, and every later operation raises."""
+        return not self.terms.elastic and self.leavers.get(peer, self.done + 1) <= self.done
+
+    def _let_leavers_go(self) -> None:
+        served = sorted(peer for peer in self._owed_ok if self.leavers.get(peer, 0) <= self.done)
+        self._owed_ok.difference_update(served)
+        self._context.send(served, LeaveOk(self.view.group))
+
+    def _nobody_needs_me(self) -> bool:
+        content = self._let_go | self.gone() | self.leavers.keys()
+        return all(peer in content or self._context.liveness.suspected(peer) for peer in self.others)
+
+    def _warn_of_silence(self) -> None:
+        liveness = self._context.liveness
+        for peer in self.others:
+            if liveness.dead(peer) or self._has_left(peer):
+                continue
+            if liveness.quiet_for(peer) < liveness.silence:
+                self._warned.discard(peer)
+            elif peer not in self._warned:
+                self._warned.add(peer)
+                evictable = liveness.suspected(peer) and self._has_quorum_without(self.excused())
+                if not (self.terms.elastic and evictable):
+                    text = f"{self._context.name(peer)} {liveness.trouble(peer)}"
+                    self._context.actions.append(Warn(f"{text}; waiting for up to {liveness.stall:g} s"))
+
+    def _require_everyone(self) -> None:
+        liveness, name, gone = self._context.liveness, self._context.name, self.gone()
+        present = [peer for peer in self.others if not self._has_left(peer)]
+        lost = [peer for peer in present if peer in gone or liveness.quiet_for(peer) >= liveness.stall]
+        reasons = [f"{name(peer)} {self._trouble(peer)}" for peer in lost]
+        for peer, how in self._bad_links().items():
+            reasons.append(f"the data link between {name(self._context.me)} and {name(peer)} fails: {how}")
+        if reasons:
+            self._context.send(self.others, Broken(self.view.group, reasons[0]))
+            self._end(Ending.BROKEN, reasons[0])
+        elif not all(map(liveness.up, present)):
+            self.freeze()
+
+    def _require_quorum(self) -> None:
+        liveness, excused = self._context.liveness, self.excused()
+        awaited = [peer for peer in excused - self.gone() if liveness.quiet_for(peer) < liveness.stall]
+        hopeless = not (awaited or self.terms.fork or self._has_quorum_without(excused))
+        # The members that this one reaches may themselves reach too few for any election to succeed.
+        stuck = self._context.now - self._frozen_at >= 2 * liveness.stall + liveness.silence
+        if hopeless or stuck:
+            troubles = "; ".join(
+                f"{self._context.name(peer)} {self._trouble(peer)}" for peer in sorted(excused)
+            )
+            size = len(self.view.members)
+            self._end(
+                Ending.NO_QUORUM, f"{size - len(excused)} of {size} members can be reached ({troubles})"
+            )

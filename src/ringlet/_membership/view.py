@@ -1,0 +1,94 @@
+"""The values that members agree on. A member is named by its member id."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+MAX_MEMBERS = 64
+
+Count = Annotated[int, Meta(ge=0)]
+Members = Annotated[tuple[str, ...], Meta(max_length=MAX_MEMBERS)]
+
+
+class Terms(Struct, frozen=True):
+    """What a process asks of the group that it joins."""
+
+    elastic: bool = False
+    # Exact in a fixed group. None takes everyone who appears within the settling time.
+    size: Count | None = None
+    # The fewest members that this process will start with.
+    least: Count = 2
+    min_size: Count = 1
+    fork: bool = False
+    encrypt: bool = True
+    # Set only where the user lists the nodes.
+    rank: Count | None = None
+
+    def conflict(self, other: "Terms") -> str:
+        """Why a process on `other` terms cannot share a group with this one, or nothing if it can."""
+        pairs: list[tuple[str, object, object]] = [("elastic", other.elastic, self.elastic)]
+        if self.elastic:
+            choice = {True: "fork", False: "wait"}
+            pairs.append(("min_size", other.min_size, self.min_size))
+            pairs.append(("on_quorum_loss", choice[other.fork], choice[self.fork]))
+        else:
+            pairs.append(("size", other.size, self.size))
+        for name, theirs, ours in pairs:
+            if theirs != ours:
+                return f"it has {name}={theirs!r} and this process has {name}={ours!r}"
+        if self.rank is not None and self.rank == other.rank:
+            return f"it has rank={self.rank} too"
+        return ""
+
+
+class Call(Struct, frozen=True):
+    """The operation that a member has entered and not completed."""
+
+    number: Count
+    signature: int
+    text: str
+    # One text per array. Sent only once a mismatch is suspected, as it can be long.
+    leaves: tuple[str, ...] = ()
+
+
+class View(Struct, frozen=True):
+    """The group during one epoch."""
+
+    group: str
+    epoch: Count
+    # In rank order. Empty once everyone has left, or the group has dissolved into another.
+    members: Members
+    # The last operation that each member completed before this epoch.
+    done: tuple[Count, ...]
+    # The ranks in ring order.
+    order: tuple[Count, ...]
+    encrypt: bool = True
+    # Ends the pause at a step boundary. Only such a view adds members.
+    release: bool = False
+    joined: Members = ()
+    # Why each member of the previous view is not in this one.
+    removed: dict[str, str] = {}
+    # If set, these members entered the next operation with these calls, and it fails for everyone.
+    mismatch: dict[str, str] = {}
+    # The group that this one forked from, in the view that forks.
+    parent: str = ""
+
+    def __post_init__(self) -> None:
+        size = len(self.members)
+        if len(set(self.members)) != size or len(self.done) != size:
+            raise ValueError("a view lists each member once, with its last operation")
+        if sorted(self.order) != list(range(size)):
+            raise ValueError("a view's ring holds each rank once")
+
+    @classmethod
+    def first(cls, group: str, members: tuple[str, ...], encrypt: bool) -> "View":
+        return cls(group, 0, members, (0,) * len(members), tuple(range(len(members))), encrypt)
+
+    @property
+    def ring(self) -> tuple[str, ...]:
+        return tuple(self.members[rank] for rank in self.order)
+
+    def holders(self) -> tuple[str, ...]:
+        """The members that completed the latest operation, and so hold its result."""
+        latest = max(self.done)
+        return tuple(m for m, done in zip(self.members, self.done, strict=True) if done == latest)
