@@ -88,9 +88,8 @@ def hear_only_joined_groups(sock: socket.socket) -> None:
     """By default Linux also delivers multicast that other sockets asked for, on any interface."""
     if is_macos():
         return
-    if sock.family == socket.AF_INET:
-        _set(sock, socket.IPPROTO_IP, _LINUX_IP_MULTICAST_ALL, 0)
-    else:
+    _set(sock, socket.IPPROTO_IP, _LINUX_IP_MULTICAST_ALL, 0)
+    if sock.family == socket.AF_INET6:
         _set(sock, socket.IPPROTO_IPV6, _LINUX_IPV6_MULTICAST_ALL, 0)
 
 

@@ -6,6 +6,7 @@ the end of the handshake. Inside TLS the client, then the server, sends a random
 
 import asyncio
 import contextlib
+import functools
 import os
 import socket
 import ssl
@@ -179,7 +180,7 @@ class _Session:
     async def read(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:
-            part = await self.drive(lambda: self.tls.read(size - len(data)))
+            part = await self.drive(functools.partial(self.tls.read, size - len(data)))
             if not part:
                 raise ConnectionError("the peer ended TLS before its greeting")
             data += part
