@@ -21,7 +21,7 @@ native = Extension(
     depends=files("**/*.h"),
     include_dirs=[(PACKAGE / "_kernels").as_posix()],
     define_macros=macros,
-    # Members must get the same bits on any processor, whatever CFLAGS holds: no fused or reordered arithmetic.
+    # Members must get the same bits on any processor, so no arithmetic is fused or reordered.
     extra_compile_args=["-O3", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=hidden"],
     py_limited_api=True,
     optional=True,

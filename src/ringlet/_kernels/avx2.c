@@ -2,6 +2,7 @@
 #if defined(__x86_64__)
 
 #include <immintrin.h>
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -28,6 +29,8 @@ INLINE void store_halves(uint8_t *to, words x) {
     __m128i low = _mm256_castsi256_si128((__m256i)x), high = _mm256_extracti128_si256((__m256i)x, 1);
     write_lane_halves(to, (lane_halves)_mm_packus_epi32(low, high));
 }
+
+INLINE unsigned lane_bits(ints mask) { return (unsigned)_mm256_movemask_ps((__m256)mask); }
 
 #define KERNEL_TABLE ringlet_avx2_kernels
 #include "all_kernels.h"

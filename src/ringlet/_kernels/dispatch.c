@@ -15,22 +15,34 @@ static const struct {
     int sizes[RINGLET_OPERANDS];
 } descriptions[] = {CATALOGUE(DESCRIPTION)};
 
-static const kernel *selected = ringlet_scalar_kernels;
+static const kernel_table *selected = &ringlet_scalar_kernels;
 
-int ringlet_kernel_count(void) { return (int)(sizeof descriptions / sizeof *descriptions); }
+int ringlet_kernel_count(void) { return KERNEL_COUNT; }
 
 const char *ringlet_kernel_name(int code) { return descriptions[code].name; }
 
 size_t ringlet_operand_bytes(int code, int operand, size_t count) {
     int size = descriptions[code].sizes[operand];
     if (size != 0 && count > SIZE_MAX / 8) return SIZE_MAX;
-    return count * (size_t)size;
+    switch (size) {
+        case INT8_BLOCKS: return count + (count + BLOCK - 1) / BLOCK * 4;
+        case ONE_BYTE: return 1;
+        case ONE_SPAN: return count <= SPAN ? SPAN * 4 : SIZE_MAX;
+        default: return count * (size_t)size;
+    }
 }
 
 void ringlet_run_kernel(int code, void *out, const void *a, const void *b, void *aux, size_t count,
                         const double *coefficients) {
     float_mode callers = enter_standard_mode();
-    selected[code](out, a, b, aux, count, coefficients);
+    selected->streaming[code](out, a, b, aux, count, coefficients);
+    restore_mode(callers);
+}
+
+void ringlet_run_low_rank(int step, float *matrix, float *left, float *right, size_t rows, size_t columns,
+                          size_t rank) {
+    float_mode callers = enter_standard_mode();
+    selected->low_rank[step](matrix, left, right, rows, columns, rank);
     restore_mode(callers);
 }
 
@@ -45,7 +57,7 @@ static int has_avx2_and_f16c(void) {
 }
 #endif
 
-static const char *offer(const char *name, const kernel *table, const char *wanted) {
+static const char *offer(const char *name, const kernel_table *table, const char *wanted) {
     if (wanted != NULL && strcmp(wanted, name) != 0) return NULL;
     selected = table;
     return name;
@@ -54,9 +66,9 @@ static const char *offer(const char *name, const kernel *table, const char *want
 const char *ringlet_select_kernels(const char *implementation) {
     const char *chosen = NULL;
 #if defined(__x86_64__)
-    if (has_avx2_and_f16c()) chosen = offer("avx2", ringlet_avx2_kernels, implementation);
+    if (has_avx2_and_f16c()) chosen = offer("avx2", &ringlet_avx2_kernels, implementation);
 #elif defined(__aarch64__)
-    chosen = offer("neon", ringlet_neon_kernels, implementation);
+    chosen = offer("neon", &ringlet_neon_kernels, implementation);
 #endif
-    return chosen != NULL ? chosen : offer("scalar", ringlet_scalar_kernels, implementation);
+    return chosen != NULL ? chosen : offer("scalar", &ringlet_scalar_kernels, implementation);
 }

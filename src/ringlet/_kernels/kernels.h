@@ -16,8 +16,8 @@ enum { RINGLET_COEFFICIENTS = 4 };
 int ringlet_kernel_count(void);
 const char *ringlet_kernel_name(int code);
 
-/* The bytes that an operand must hold for `count` elements: 0 if the kernel does not use it, SIZE_MAX on
- * overflow. `out` and `aux` are written. */
+/* The bytes that an operand must hold for `count` elements: 0 if the kernel does not use it, SIZE_MAX if
+ * the count is too large. `out` and `aux` are written. */
 size_t ringlet_operand_bytes(int code, int operand, size_t count);
 
 /* Runs a kernel, checking nothing. Pointers need no alignment, and unused ones may be NULL. `out` may be exactly
@@ -25,6 +25,19 @@ size_t ringlet_operand_bytes(int code, int operand, size_t count);
  * RINGLET_COEFFICIENTS values. Safe from any thread. */
 void ringlet_run_kernel(int code, void *out, const void *a, const void *b, void *aux, size_t count,
                         const double *coefficients);
+
+enum {
+    RINGLET_FIND_LEFT,
+    RINGLET_FIND_RIGHT,
+    RINGLET_EXPAND,
+    RINGLET_SUBTRACT,
+    RINGLET_ORTHONORMALIZE,
+    RINGLET_LOW_RANK_STEPS
+};
+
+/* Runs one of PowerSGD's products, checking nothing. They do not stream: see low_rank.py. */
+void ringlet_run_low_rank(int step, float *matrix, float *left, float *right, size_t rows, size_t columns,
+                          size_t rank);
 
 /* Chooses "avx2", "neon" or "scalar" (NULL: the best that this processor runs). Returns the name now in use,
  * or NULL, with nothing changed, if the one asked for cannot run here. */

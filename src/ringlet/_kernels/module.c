@@ -88,6 +88,32 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
+static int check_floats(const char *name, const Py_buffer *view, Py_ssize_t height, Py_ssize_t width) {
+    if (width == 0 || (height <= view->len / 4 / width && (uintptr_t)view->buf % 4 == 0)) return 0;
+    PyErr_Format(PyExc_ValueError, "%s must hold %zd x %zd aligned float32 values", name, height, width);
+    return -1;
+}
+
+static PyObject *low_rank(PyObject *Py_UNUSED(module), PyObject *args) {
+    int step;
+    Py_buffer matrix, left, right;
+    Py_ssize_t rows, columns, rank;
+    if (!PyArg_ParseTuple(args, "iw*w*w*nnn:low_rank", &step, &matrix, &left, &right, &rows, &columns, &rank))
+        return NULL;
+    if (step < 0 || step >= RINGLET_LOW_RANK_STEPS || rows < 1 || columns < 0 || rank < 1)
+        PyErr_SetString(PyExc_ValueError, "no such step or shape");
+    else if (check_floats("matrix", &matrix, rows, columns) == 0 && check_floats("left", &left, rank, rows) == 0 &&
+             check_floats("right", &right, rank, columns) == 0) {
+        PyThreadState *thread = rows * (columns + rank) >= ELEMENTS_WORTH_RELEASING ? PyEval_SaveThread() : NULL;
+        ringlet_run_low_rank(step, matrix.buf, left.buf, right.buf, (size_t)rows, (size_t)columns, (size_t)rank);
+        if (thread != NULL) PyEval_RestoreThread(thread);
+    }
+    PyBuffer_Release(&matrix);
+    PyBuffer_Release(&left);
+    PyBuffer_Release(&right);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
     PyObject *list = PyList_New(ringlet_kernel_count());
     for (int code = 0; list != NULL && code < ringlet_kernel_count(); code++) {
@@ -105,6 +131,7 @@ static PyObject *select_kernels(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, "Runs a kernel. Raises ValueError if a buffer is too short, or two overlap."},
+    {"low_rank", low_rank, METH_VARARGS, "Runs a product of PowerSGD. Raises ValueError if a buffer is too short."},
     {"names", names, METH_NOARGS, "The kernels' names, by number."},
     {"select", select_kernels, METH_VARARGS, "Chooses an instruction set. Returns its name, or None if it cannot run."},
     {NULL, NULL, 0, NULL},

@@ -17,6 +17,8 @@ INLINE void store_float16(uint8_t *to, floats x) {
 INLINE words load_halves(const uint8_t *from) { return (words)vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))); }
 INLINE void store_halves(uint8_t *to, words x) { vst1_u8(to, vreinterpret_u8_u16(vmovn_u32((uint32x4_t)x))); }
 
+INLINE unsigned lane_bits(ints mask) { return vaddvq_u32((uint32x4_t)(mask & (ints){1, 2, 4, 8})); }
+
 #define KERNEL_TABLE ringlet_neon_kernels
 #include "all_kernels.h"
 

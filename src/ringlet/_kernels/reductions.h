@@ -45,6 +45,10 @@ DEFINE_FOR_FLOATS(scale, a, 0)
 #define DEFINE_CONVERSIONS(type, size)                                    \
     STEP(to_float32_##type) { store_float32(out, load_##type(a)); }       \
     STEP(from_float32_##type) { store_##type(out, load_float32(a)); }     \
+    STEP(stage_##type) {                                                  \
+        store_float32(out, (float)c[0] * load_##type(a) + load_float32(b)); \
+    }                                                                     \
+    STREAM(stage_##type, LANES, 4, size, 4, 0)                            \
     STREAM(to_float32_##type, LANES, 4, size, 0, 0)                       \
     STREAM(from_float32_##type, LANES, size, 4, 0, 0)
 

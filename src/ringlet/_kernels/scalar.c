@@ -23,5 +23,7 @@ INLINE void store_float16(uint8_t *to, floats x) {
     store_halves(to, ((bits >> 16) & 0x8000u) | CHOOSE(words, magnitude < 0x47800000u, finite, special));
 }
 
+INLINE unsigned lane_bits(ints mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
+
 #define KERNEL_TABLE ringlet_scalar_kernels
 #include "all_kernels.h"

@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ringlet._dtypes import Array
+from ringlet._kernels import packing, selection
 from ringlet._kernels.floats import FLOAT_SIZES, load, standard_mode, store
 
 _OPERANDS = ("out", "a", "b", "aux")
 _WRITTEN = ("out", "aux")
 _COEFFICIENTS = 4
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-# Keeps temporaries small and in cache.
-_ELEMENTS_AT_ONCE = 1 << 16
+# Keeps temporaries small and in cache, and splits neither a block nor a span.
+_ELEMENTS_AT_ONCE = selection.SPAN
+_INT8_BLOCKS, _ONE_BYTE, _ONE_SPAN = -1, -2, -3
 
 
 class Kernel(NamedTuple):
     name: str
     sizes: tuple[int, int, int, int]
-    """Bytes per element of out, a, b and aux."""
+    """Bytes per element of out, a, b and aux, or one of the special sizes of catalogue.h."""
     function: Callable[[Array, Array, Array, Array, Sequence[float]], None]
 
 
@@ -58,6 +60,10 @@ def _convert(source: str, target: str, out: Array, a: Array, *_: Any) -> None:
     store(out, target, load(a, source))
 
 
+def _stage(name: str, out: Array, a: Array, b: Array, aux: Array, c: Sequence[float]) -> None:
+    store(out, "float32", np.float32(c[0]) * load(a, name) + load(b, "float32"))
+
+
 def _on_integers(ufunc: np.ufunc, name: str, out: Array, a: Array, b: Array, *_: Any) -> None:
     ufunc(a.view(name), b.view(name), out=out.view(name))
 
@@ -72,6 +78,7 @@ def _catalogue() -> Iterator[Kernel]:
         for kind in _FLOAT_ARITHMETIC:
             sizes = (size, size, 0 if kind == "scale" else size, 0)
             yield Kernel(f"{kind}_{name}", sizes, partial(_on_floats, kind, name))
+        yield Kernel(f"stage_{name}", (4, size, 4, 0), partial(_stage, name))
         yield Kernel(f"to_float32_{name}", (4, size, 0, 0), partial(_convert, name, "float32"))
         yield Kernel(f"from_float32_{name}", (size, 4, 0, 0), partial(_convert, "float32", name))
     for name in _INTEGERS:
@@ -80,9 +87,28 @@ def _catalogue() -> Iterator[Kernel]:
             yield Kernel(f"{kind}_{name}", (size, size, size, 0), partial(_on_integers, ufunc, name))
     for kind, ufunc in _INTEGER_ARITHMETIC.items():
         yield Kernel(f"{kind}_boolean", (1, 1, 1, 0), partial(_on_booleans, ufunc))
+    for form, packed in (("bf16", 2), ("fp16", 2), ("int8", _INT8_BLOCKS)):
+        yield Kernel(f"pack_{form}_float32", (packed, 4, 0, 4), partial(packing.pack, form))
+        yield Kernel(f"add_{form}_float32", (4, packed, 4, 0), partial(packing.add, form))
+        for name, size in FLOAT_SIZES.items():
+            yield Kernel(
+                f"unpack_{form}_{name}", (size, packed, 0, _ONE_BYTE), partial(packing.unpack, form, name)
+            )
+    yield Kernel("select_float32", (6, 0, 0, _ONE_SPAN), selection.select)
+    yield Kernel("scatter_float32", (_ONE_SPAN, 6, 0, 0), selection.scatter)
 
 
 KERNELS = tuple(_catalogue())
+
+
+def _bytes(size: int, count: int) -> int:
+    if size == _INT8_BLOCKS:
+        return count + -(-count // packing.BLOCK) * 4
+    if size == _ONE_SPAN:
+        if count > selection.SPAN:
+            raise ValueError(f"count is {count}, and a span has only {selection.SPAN} values")
+        return selection.SPAN * 4
+    return 1 if size == _ONE_BYTE else count * size
 
 
 def operand_bytes(code: int, count: int) -> tuple[int, ...]:
@@ -91,7 +117,7 @@ def operand_bytes(code: int, count: int) -> tuple[int, ...]:
         raise ValueError(f"there is no kernel {code}")
     if count < 0:
         raise ValueError(f"count is {count}, and cannot be negative")
-    return tuple(count * size for size in KERNELS[code].sizes)
+    return tuple(_bytes(size, count) for size in KERNELS[code].sizes)
 
 
 def _borrow(kernel: Kernel, operand: str, buffer: Any, needed: int) -> Array:
@@ -127,6 +153,10 @@ def run(
     _check_overlap(kernel, operands)
     with standard_mode():
         for start in range(0, count, _ELEMENTS_AT_ONCE):
-            starts, stops = operand_bytes(code, start), operand_bytes(code, start + _ELEMENTS_AT_ONCE)
-            out, a, b, aux = (raw[i:j] for raw, i, j in zip(operands, starts, stops, strict=True))
+            out, a, b, aux = (
+                raw
+                if size in (_ONE_BYTE, _ONE_SPAN)
+                else raw[_bytes(size, start) : _bytes(size, start + _ELEMENTS_AT_ONCE)]
+                for raw, size in zip(operands, kernel.sizes, strict=True)
+            )
             kernel.function(out, a, b, aux, padded)

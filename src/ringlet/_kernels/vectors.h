@@ -1,6 +1,6 @@
 /* Vector types, and loads and stores for each float type, in the vector extension that GCC and Clang share.
  *
- * The including file defines VECTOR_BYTES first, and afterwards load_float16 and store_float16.
+ * The including file defines VECTOR_BYTES first, and afterwards the functions that are only declared here.
  */
 #include <string.h>
 
@@ -66,6 +66,9 @@ INLINE void store_float64(uint8_t *to, floats x) {
 /* The instruction set's own way to widen and narrow 16-bit lanes: compilers do it poorly. */
 INLINE words load_halves(const uint8_t *from);
 INLINE void store_halves(uint8_t *to, words x);
+
+/* Bit i is set if a comparison holds in lane i. */
+INLINE unsigned lane_bits(ints mask);
 
 INLINE floats load_bfloat16(const uint8_t *from) { return (floats)(load_halves(from) << 16); }
 INLINE void store_bfloat16(uint8_t *to, floats x) { store_halves(to, round_to_bfloat16(x) >> 16); }
