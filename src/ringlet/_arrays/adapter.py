@@ -31,7 +31,7 @@ class Adapter:
         """Start the pending work of all `arrays` together, which is cheaper than one by one."""
 
     def view(self, x: Any, write: bool) -> Array | None:
-        """The memory of `x`, or None if the host cannot use it as it is. `write` refuses what cannot hold a result."""
+        """The memory of `x`, or None if it needs staging. `write` refuses what cannot hold a result."""
         raise NotImplementedError
 
     def read(self, x: Any) -> Array:
@@ -45,7 +45,7 @@ class Adapter:
         raise NotImplementedError
 
     def wrap(self, array: Array, like: Any) -> Any:
-        """An array that takes over the memory or values of `array`, on the device of `like`, which may be None."""
+        """An array of this framework that may keep the memory of `array`. On the device of `like`, if any."""
         raise NotImplementedError
 
 

@@ -25,7 +25,7 @@ def _host_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def as_array(tensor: torch.Tensor) -> Array:
-    """View a plain CPU tensor. From then on torch refuses to resize its storage, which keeps the view valid."""
+    """View a plain CPU tensor. torch then refuses to resize its storage, which keeps the view valid."""
     if tensor.requires_grad:
         tensor = tensor.detach()
     dtype = tensor.dtype

@@ -37,7 +37,7 @@ class Tree:
         return ("",)
 
     def finish(self) -> Any:
-        """The result, once `targets` are written: the value itself, unless some of its leaves are immutable."""
+        """The result, once `targets` are written: the value itself, unless a leaf is immutable."""
         return self._value
 
     def rebuild(self, arrays: Sequence[Array]) -> Any:
@@ -48,7 +48,7 @@ class Tree:
         return adapter.wrap(array, self._value)
 
     def release(self) -> None:
-        """Give staging buffers back, after which `sources` and `targets` must not be used. May be repeated."""
+        """Give staging back, after which `sources` and `targets` must not be used. May be repeated."""
 
 
 class _LoneTensor(Tree):
@@ -73,11 +73,13 @@ class _Branch(NamedTuple):
 class _Nested(Tree):
     __slots__ = ("_adapters", "_layout", "_leaves", "_root", "_staging")
 
+    _staging: "Staging | None"
+
     def __init__(self, value: Any, write: bool) -> None:
         self._value = value
         self._leaves: list[Any] = []
         self._adapters: list[Adapter] = []
-        self._staging: Staging | None = None
+        self._staging = None
         paths: list[str] = []
         self._root = self._collect(value, "", paths, 0)
         self._layout = tuple(paths)
