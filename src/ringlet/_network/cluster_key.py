@@ -6,6 +6,7 @@ file holds the token on one line, so either can be made from the other by copyin
 
 import base64
 import codecs
+import contextlib
 import hashlib
 import itertools
 import os
@@ -34,6 +35,27 @@ def key_in_environment() -> bool:
     return bool(os.environ.get("RINGLET_KEY", "").strip())
 
 
+def stored_key_may_be_shared() -> bool:
+    """False only if no key is stored, or it was made here and has never been printed or sent."""
+    content = read_private(key_path())
+    return content is not None and read_private(_unshared_path()) != _fingerprint(content)
+
+
+def note_key_shared() -> None:
+    """Call before handing out the key that `ClusterKey.load()` gives."""
+    if not key_in_environment():
+        with contextlib.suppress(OSError):  # a read-only home cannot have its key replaced either
+            _unshared_path().unlink()
+
+
+def _unshared_path() -> Path:
+    return home() / "cluster_key.unshared"
+
+
+def _fingerprint(content: bytes) -> bytes:
+    return f"1 {hashlib.sha256(content).hexdigest()}\n".encode()
+
+
 @dataclass(frozen=True)
 class ClusterKey:
     secret: bytes = field(repr=False)
@@ -55,8 +77,10 @@ class ClusterKey:
                 return cls.from_token(os.environ["RINGLET_KEY"])
             except ValueError as error:
                 raise RingletError(f"RINGLET_KEY is not usable: {error}") from None
-        path = key_path()
-        content = read_or_create(path, lambda: cls.generate()._file_content())
+        path, fresh = key_path(), cls.generate()._file_content()
+        content = read_or_create(path, fresh)
+        if content == fresh:
+            write_private(_unshared_path(), _fingerprint(content), replace=True)
         try:
             return cls._from_file(content)
         except ValueError as error:

@@ -4,7 +4,6 @@ import fcntl
 import os
 import stat
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from ringlet._errors import RingletError
@@ -42,11 +41,11 @@ def read_private(path: Path) -> bytes | None:
         raise _unusable("read", path, error) from error
 
 
-def read_or_create(path: Path, make: Callable[[], bytes]) -> bytes:
+def read_or_create(path: Path, fresh: bytes) -> bytes:
     """The file's bytes. Processes that race to create it all get those of the one that won."""
     content = read_private(path)
     if content is None:
-        write_private(path, make(), replace=False)
+        write_private(path, fresh, replace=False)
         content = read_private(path)
     if content is None:
         raise RingletError(f"{shown(path)} is a link to a missing file. Restore that, or remove the link.")

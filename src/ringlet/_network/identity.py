@@ -40,7 +40,7 @@ class NodeIdentity:
         Raises `RingletError` if that file is damaged or cannot be read or made. It is never overwritten.
         """
         path = home() / "node_keypair"
-        seed = read_or_create(path, lambda: os.urandom(SEED_SIZE))
+        seed = read_or_create(path, os.urandom(SEED_SIZE))
         if len(seed) != SEED_SIZE:
             raise RingletError(
                 f"{shown(path)} is damaged: it must hold exactly {SEED_SIZE} bytes. Restore it, or delete it "

@@ -51,8 +51,6 @@ class Credentials:
     def __init__(self, identity: NodeIdentity, key: ClusterKey) -> None:
         seed = HKDF(hashes.SHA256(), 32, None, b"ringlet certificate authority").derive(key.secret)
         authority = Ed25519PrivateKey.from_private_bytes(seed)
-        root = _certificate(authority.public_key(), authority, is_authority=True)
-        leaf = _certificate(identity._private_key.public_key(), authority, is_authority=False)
         # `ssl` loads keys only from a path. The password keeps ours off the disk even so.
         password = os.urandom(32).hex().encode()
         private = identity._private_key.private_bytes(
@@ -60,22 +58,32 @@ class Credentials:
             serialization.PrivateFormat.PKCS8,
             serialization.BestAvailableEncryption(password),
         )
-        self.client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self.server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+
+        def context(protocol: int, role: str, peer_role: str) -> ssl.SSLContext:
+            leaf = _certificate(identity._private_key.public_key(), authority, role, is_authority=False)
+            root = _certificate(authority.public_key(), authority, peer_role, is_authority=True)
+            made = ssl.SSLContext(protocol)
+            made.minimum_version = ssl.TLSVersion.TLSv1_3
+            made.check_hostname = False
+            made.verify_mode = ssl.CERT_REQUIRED
+            made.verify_flags |= ssl.VERIFY_X509_STRICT
+            made.load_verify_locations(cadata=root.decode())
+            with tempfile.NamedTemporaryFile(prefix="ringlet-") as file:
+                file.write(private + leaf)
+                file.flush()
+                made.load_cert_chain(file.name, password=password)
+            return made
+
+        # The authority goes by one name for each role. If OpenSSL found a context's own issuer among those
+        # that it trusts, it would verify and send that certificate too, in every handshake.
+        self.client = context(ssl.PROTOCOL_TLS_CLIENT, "client", "server")
+        self.server = context(ssl.PROTOCOL_TLS_SERVER, "server", "client")
         self.server.num_tickets = 0
-        with tempfile.NamedTemporaryFile(prefix="ringlet-") as file:
-            file.write(private + leaf)
-            file.flush()
-            for context in self.client, self.server:
-                context.minimum_version = ssl.TLSVersion.TLSv1_3
-                context.check_hostname = False
-                context.verify_mode = ssl.CERT_REQUIRED
-                context.verify_flags |= ssl.VERIFY_X509_STRICT
-                context.load_verify_locations(cadata=root.decode())
-                context.load_cert_chain(file.name, password=password)
 
 
-def _certificate(subject: Ed25519PublicKey, authority: Ed25519PrivateKey, *, is_authority: bool) -> bytes:
+def _certificate(
+    subject: Ed25519PublicKey, authority: Ed25519PrivateKey, role: str, *, is_authority: bool
+) -> bytes:
     def name(text: str) -> x509.Name:
         return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
 
@@ -92,8 +100,8 @@ def _certificate(subject: Ed25519PublicKey, authority: Ed25519PrivateKey, *, is_
     )
     return (
         x509.CertificateBuilder()
-        .issuer_name(name("ringlet cluster"))
-        .subject_name(name("ringlet cluster" if is_authority else "ringlet node"))
+        .issuer_name(name(f"ringlet {role} authority"))
+        .subject_name(name(f"ringlet {role} authority" if is_authority else f"ringlet {role}"))
         .public_key(subject)
         .serial_number(1 if is_authority else x509.random_serial_number())
         # The widest dates that X.509 can hold, so that no clock is outside them.
