@@ -17,7 +17,7 @@ from lab.isolation import isolate
 from lab.local import Local
 from lab.needs import needs_model, needs_module, needs_namespaces, needs_tool
 from lab.network import Lab, Switch
-from lab.process import Process, ProcessError, RemoteError, results, wait_until
+from lab.process import Process, ProcessError, RemoteError, alive, results, wait_until
 
 __all__ = [
     "Host",
@@ -28,6 +28,7 @@ __all__ = [
     "ProcessError",
     "RemoteError",
     "Switch",
+    "alive",
     "isolate",
     "listen",
     "needs_model",

@@ -1,7 +1,9 @@
 """Moves this process off the machine's own network."""
 
+import contextlib
 import ctypes
 import fcntl
+import getpass
 import os
 import socket
 import struct
@@ -61,6 +63,9 @@ def _enter_user_namespace() -> None:
             os._exit(code)
     if os.waitpid(child, 0)[1] != 0:
         raise OSError(0, "unprivileged user namespaces are turned off")
+    # Programs name their temporary directories after the user, who is about to look like root.
+    with contextlib.suppress(KeyError):
+        os.environ.setdefault("LOGNAME", getpass.getuser())
     _become_root()
     _unshare(_CLONE_NEWNET)
 

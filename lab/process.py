@@ -11,6 +11,8 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
+
 from lab.child import encode
 
 TIMEOUT = 60.0
@@ -223,6 +225,14 @@ def results(processes, timeout: float = TIMEOUT) -> list:
     for process in waiting:
         raise ProcessError(process._describe(f"was still running after {timeout:g} s"))
     return [process.result() for process in processes]
+
+
+def alive(process: psutil.Process) -> bool:
+    """Whether a process still runs. An orphan that nobody has reaped does not."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def wait_until(condition, timeout: float = TIMEOUT, what: str = "the condition"):

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lab import Lab, ProcessError, listen, needs_namespaces, needs_tool, report, results, wait_until
+from lab import Lab, ProcessError, alive, listen, needs_namespaces, needs_tool, report, results, wait_until
 
 
 def converse(greeting):
@@ -32,13 +32,6 @@ def own_a_lab():
     shell.stop()
     report("directory", lab.directory)
     listen()
-
-
-def alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_events_and_values_pass_both_ways(local):

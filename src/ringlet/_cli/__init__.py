@@ -33,7 +33,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (RingletError, ValueError) as error:
+        except (RingletError, ValueError, ModuleNotFoundError) as error:
             lines = [printable(line, limit=2000) for line in str(error).split("\n")]
             raise click.ClickException("\n".join(lines)) from error
         except KeyboardInterrupt:

@@ -27,6 +27,7 @@ _OPTIONS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "silence_timeout": ("--silence-timeout", "When an unreachable host is reported.", _SECONDS),
     "stall_timeout": ("--stall-timeout", "When waiting for a stopped process fails.", _SECONDS),
 }
+KEYWORDS = tuple(_OPTIONS)
 
 
 def join_options(*keywords: str) -> Callable[[Callback], Callback]:
@@ -34,7 +35,7 @@ def join_options(*keywords: str) -> Callable[[Callback], Callback]:
 
     It holds only what was typed, so `join(**settings)` takes the rest from the RINGLET_* variables.
     """
-    keywords = keywords or tuple(_OPTIONS)
+    keywords = keywords or KEYWORDS
 
     def decorate(callback: Callback) -> Callback:
         @functools.wraps(callback)
@@ -59,6 +60,12 @@ def join_options(*keywords: str) -> Callable[[Callback], Callback]:
 def json_option(callback: Callback) -> Callback:
     """Add `--json`, passed on as `as_json`."""
     return click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")(callback)
+
+
+def with_own_name(settings: Settings, command: str) -> Settings:
+    """Give a command's group a name that no real job has, whatever RINGLET_NAME or `--name` says."""
+    suffix = f".{settings['name']}" if "name" in settings else ""
+    return settings | {"name": f"ringlet-{command}{suffix}"}
 
 
 def _split(values: tuple[str, ...]) -> list[str]:

@@ -1,0 +1,100 @@
+"""`ringlet bench`: how fast all-reduce is between these machines."""
+
+import json
+from collections.abc import Callable
+
+import click
+import psutil
+
+from ringlet._cli import workload
+from ringlet._cli.bench_node import measure
+from ringlet._cli.local_nodes import Event, LocalNodes
+from ringlet._cli.options import Settings, join_options, json_option, with_own_name
+from ringlet._errors import RingletError
+from ringlet._text import printable
+
+_ROW = "{:>10}  {:>10}  {:>12}  {:>12}  {:>6}"
+
+
+@click.command()
+@click.option("--local", type=click.IntRange(1, 64), metavar="N", help="Run N processes here, on loopback.")
+@click.option("--sizes", default="1K,64K,1M,25M", show_default=True, help="Bytes in each array timed.")
+@click.option("--dtype", type=click.Choice(list(workload.DTYPES)), default="float32", show_default=True)
+@join_options("name", "size", "peers", "interface", "open", "encrypt", "timeout")
+@json_option
+def bench(local: int | None, sizes: str, dtype: str, settings: Settings, as_json: bool) -> None:
+    """Time all-reduce. Run the same command on each machine, or use --local.
+
+    Algorithm bandwidth is size over time. Bus bandwidth is that times 2(n-1)/n: what each link carries in
+    each direction, to compare with its rated speed.
+    """
+    if local and settings.get("size", local) != local:
+        raise click.UsageError("--local N sets the size: leave out --size.")
+    byte_counts = _parse_sizes(sizes, dtype, local or 1)
+    settings = with_own_name(settings, "bench") | {"elastic": False}
+
+    report = _run(settings, local, byte_counts, dtype, show=(lambda _: None) if as_json else click.echo)
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    if wrong := sum(row["wrong"] for row in report["results"]):
+        raise RingletError(f"{wrong} elements came back wrong. Please report this, with the output above.")
+
+
+def _parse_sizes(text: str, dtype: str, processes: int) -> list[int]:
+    try:
+        sizes = [workload.parse_bytes(part) for part in text.split(",") if part.strip()]
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--sizes") from None
+    if not sizes or min(sizes) < workload.DTYPES[dtype].itemsize:
+        raise click.BadParameter(f"each size must hold at least one {dtype}", param_hint="--sizes")
+    # Each process holds the array and one result buffer.
+    if (needed := 2 * max(sizes) * processes) > psutil.virtual_memory().total:
+        problem = f"this would need {workload.format_bytes(needed)} of memory, more than this machine has"
+        raise click.BadParameter(problem, param_hint="--sizes")
+    return sizes
+
+
+def _run(
+    settings: Settings, local: int | None, sizes: list[int], dtype: str, show: Callable[[str], None]
+) -> Event:
+    """Measure, show each line of the table as it becomes known, and return the whole report."""
+    report: Event = {}
+
+    def hear(event: Event) -> None:
+        if "members" in event:
+            report.update(event, results=[])
+            show(_heading(event))
+        else:
+            report["results"].append(event)
+            show(_line(event))
+
+    if local is None:
+        click.echo("Looking for the other machines...", err=True)
+        measure(settings, hear, sizes, dtype)
+        return report
+    with LocalNodes(settings | {"size": local}) as nodes:
+        for _ in range(local):
+            nodes.start(measure, sizes=sizes, dtype=dtype)
+        for number, event in nodes.events():
+            if number == 0:
+                hear(event)
+    return report
+
+
+def _heading(group: Event) -> str:
+    names = ", ".join(map(printable, group["members"]))
+    return (
+        f"Members ({len(group['members'])}): {names}\n"
+        f"Sum of {group['dtype']}. Here: {group['kernels']} kernels, {group['executor']} executor.\n\n"
+        + _ROW.format("size", "time (ms)", "algbw (MB/s)", "busbw (MB/s)", "wrong")
+    )
+
+
+def _line(row: Event) -> str:
+    return _ROW.format(
+        workload.format_bytes(row["bytes"]),
+        f"{row['seconds'] * 1e3:.3f}",
+        f"{row['algorithm_bytes_per_second'] / 1e6:.1f}",
+        f"{row['bus_bytes_per_second'] / 1e6:.1f}",
+        row["wrong"],
+    )
