@@ -1,0 +1,129 @@
+"""All-reduce: picks the schedule with the fewest hops that does not waste bytes.
+
+A weighted mean first shares the weights, as a round of the same operation, then travels as a running mean.
+
+Cost: see `exchange`, `doubling` and `ring`. Weights add one barrier's worth of hops.
+"""
+
+import math
+import numbers
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from ringlet._collectives.barrier import share
+from ringlet._collectives.builder import Builder
+from ringlet._collectives.calls import (
+    CACHED_CALLS,
+    Call,
+    Layout,
+    Spec,
+    arrange,
+    check_targets,
+    describe,
+    specs_of,
+)
+from ringlet._collectives.doubling import doubling
+from ringlet._collectives.exchange import exchange
+from ringlet._collectives.forms import Form, Reduction
+from ringlet._collectives.leaves import scatter
+from ringlet._collectives.operation import Operation
+from ringlet._collectives.ring import ring
+from ringlet._collectives.wire import Wire
+from ringlet._dtypes import Array
+
+# Up to here, hops cost more than the extra bytes of recursive doubling.
+DOUBLING_LIMIT = 32 << 10
+# Beyond this, doing the arithmetic on both hosts costs more than the ring's second hop.
+EXCHANGE_LIMIT = 1 << 20
+
+
+def reduce_everywhere(plan: Builder, form: Form) -> None:
+    """Leave the reduction of all inputs in RESULT, in wire form. A member alone needs a plain form."""
+    place, nbytes = plan.place, form.offset(form.units)
+    if place.size == 2 and nbytes <= EXCHANGE_LIMIT:
+        exchange(plan, form)
+    elif place.size == 1 or nbytes <= min(DOUBLING_LIMIT, place.segment):
+        doubling(plan, form)
+    else:
+        ring(plan, form)
+
+
+def check_weight(weight: float, op: str) -> float:
+    if op != "mean":
+        raise ValueError("weight= applies only to op='mean'")
+    if not isinstance(weight, numbers.Real):
+        raise TypeError(f"weight must be a number, not {type(weight).__name__}")
+    if not 0 <= float(weight) < math.inf:
+        raise ValueError(f"weight must be finite and not negative, not {weight}")
+    return float(weight)
+
+
+def share_weights(wire: Wire, weight: float) -> list[float]:
+    """Every rank's weight, scaled so that the largest is 1 and no sum of them overflows; or all 0."""
+    weights: list[float] = share(wire, np.array(weight, np.float64)).tolist()
+    largest = max(weights) or 1.0
+    return [weight / largest for weight in weights]
+
+
+class _AllReduce(Operation):
+    def __init__(
+        self, call: Call, form: Reduction, sources: Sequence[Array], targets: Sequence[Array]
+    ) -> None:
+        Operation.__init__(self, call)
+        self._form = form
+        self._sources = sources
+        self._targets = targets
+
+    def run(self, wire: Wire) -> int:
+        return wire.run(wire.plan(reduce_everywhere, self._form), self._sources)
+
+    def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
+        scatter(result, self._targets)
+
+
+class _WeightedMean(_AllReduce):
+    """Its result is empty if the weights add up to zero, and otherwise never is."""
+
+    weight: float
+
+    def run(self, wire: Wire) -> int:
+        weights = share_weights(wire, self.weight)
+        if not any(weights):
+            return 0
+        sources = self._sources
+        if not self.weight:  # zero times NaN is NaN
+            sources = [np.broadcast_to(np.zeros((), source.dtype), source.shape) for source in sources]
+        if not self.nbytes:
+            wire.workspace.result(1)[0] = 0
+            return 1
+        return wire.run(wire.plan(reduce_everywhere, self._form), sources, weights=weights)
+
+    def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
+        if not result:
+            raise ValueError(f"{self.call}: every member's weight is 0, so there is no mean")
+        scatter(result, self._targets)
+
+
+@lru_cache(CACHED_CALLS)
+def _prepare(
+    layout: Layout, specs: tuple[Spec, ...], op: str, weighted: bool
+) -> tuple[Call, Reduction, tuple[int, ...]]:
+    call = describe("all_reduce", layout, specs, f"op={op}", *(["weighted"] if weighted else []))
+    return call, *arrange(specs, op, weighted)
+
+
+def all_reduce(
+    sources: Sequence[Array], targets: Sequence[Array], layout: Layout, op: str, weight: float | None = None
+) -> Operation:
+    """`deliver` fills `targets`, or raises ValueError if all weights are 0."""
+    call, form, order = _prepare(layout, specs_of(sources), op, weight is not None)
+    check_targets(call, sources, targets)
+    if order:
+        sources, targets = [sources[leaf] for leaf in order], [targets[leaf] for leaf in order]
+    if weight is None:
+        return _AllReduce(call, form, sources, targets)
+    mean = _WeightedMean(call, form, sources, targets)
+    mean.weight = check_weight(weight, op)
+    return mean

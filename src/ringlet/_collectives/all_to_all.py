@@ -1,0 +1,121 @@
+"""All-to-all: in step k a member sends to the one k places ahead, and receives from the one k behind.
+
+Uneven blocks begin with a round in which members share what they will send and what they expect. All then see
+the same disagreement, if there is one, and nobody waits for bytes that will not come.
+
+Cost: n-1 steps that do not wait for each other, and a barrier. Each block crosses the network once, and every
+pair of members needs a link.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, zip_longest
+
+import numpy as np
+
+from ringlet._collectives.barrier import meet, share
+from ringlet._collectives.builder import Builder, segments
+from ringlet._collectives.calls import Layout, describe, specs_of
+from ringlet._collectives.personal import PersonalOperation, split
+from ringlet._collectives.plan import INBOUND, INPUT, extra
+from ringlet._collectives.wire import Wire
+from ringlet._dtypes import Array
+from ringlet._errors import MismatchError
+
+Sizes = tuple[tuple[int, ...], ...]
+
+
+def pairwise(plan: Builder, sending: Sizes, receiving: Sizes) -> None:
+    """Both give the lengths of each rank's pieces. Those sent lie end to end in INPUT; each one received has
+    an extra buffer to itself."""
+    place = plan.place
+    sources = list(accumulate((sum(pieces) for pieces in sending), initial=INPUT))
+    outs = list(accumulate((len(pieces) for pieces in receiving), initial=0))
+
+    def records(pieces: Sequence[int]) -> list[tuple[int, int, int]]:
+        return [(i, start, stop) for i, n in enumerate(pieces) for start, stop in segments(n, place.segment)]
+
+    source = sources[place.rank]
+    for piece, nbytes in enumerate(receiving[place.rank]):
+        plan.copy(INBOUND, extra(outs[place.rank] + piece), source, nbytes)
+        source += nbytes
+    for distance in range(1, place.size):
+        ahead, behind = place.neighbour(distance), place.neighbour(-distance)
+        source = sources[ahead]
+        for sent, received in zip_longest(records(sending[ahead]), records(receiving[behind])):
+            if sent:
+                _, start, stop = sent
+                plan.send(ahead, source, stop - start)
+                source += stop - start
+            if received:
+                piece, start, stop = received
+                plan.receive(behind, extra(outs[behind] + piece) + start, stop - start)
+    meet(plan)
+
+
+class _AllToAll(PersonalOperation):
+    def __init__(self, sources: Sequence[Array], layout: Layout, size: int) -> None:
+        call = describe("all_to_all", layout, specs_of(sources))
+        super().__init__(call, size)
+        self._blocks = split(call, sources, size)
+        self._outputs = [np.empty(source.shape, source.dtype) for source in sources]
+
+    def _trade(self, wire: Wire, blocks: Sequence[int]) -> None:
+        leaves = [leaf for leaf, output in enumerate(self._outputs) if output.nbytes]
+        rows = [self._outputs[leaf].reshape(-1).view(np.uint8).reshape(wire.size, -1) for leaf in leaves]
+        sizes = (tuple(row.shape[1] for row in rows),) * wire.size
+        inputs = [self._blocks[block][leaf] for block in blocks for leaf in leaves]
+        extras = tuple(row[block].data for block in blocks for row in rows)
+        wire.run(wire.plan(pairwise, sizes, sizes), inputs, extras)
+
+    def _output(self) -> list[Array]:
+        return self._outputs
+
+
+class _AllToAllBytes(PersonalOperation):
+    def __init__(self, blocks: Sequence[Array], receive_sizes: Sequence[int]) -> None:
+        sizes = [operator.index(nbytes) for nbytes in receive_sizes]
+        if any(block.dtype != np.uint8 for block in blocks):
+            raise TypeError("the blocks of an uneven all_to_all must be arrays of uint8")
+        if len(sizes) != len(blocks) or any(nbytes < 0 for nbytes in sizes):
+            raise ValueError("an uneven all_to_all needs a block, and a size of 0 or more, for each rank")
+        call = describe("all_to_all", (), (), "uneven")
+        super().__init__(replace(call, nbytes=sum(block.size for block in blocks)), len(blocks))
+        self._blocks = blocks
+        self._outputs = [np.empty(nbytes, np.uint8) for nbytes in sizes]
+        self._disagreement = ""
+
+    def _trade(self, wire: Wire, blocks: Sequence[int]) -> None:
+        inputs, outputs = (
+            [self._blocks[block] for block in blocks],
+            [self._outputs[block] for block in blocks],
+        )
+        sizes = share(
+            wire, np.array([[array.size for array in side] for side in (inputs, outputs)], np.int64)
+        )
+        sent, expected = sizes[:, 0], sizes[:, 1].T
+        for sender, receiver in np.argwhere(sent != expected)[:1]:
+            self._disagreement = (
+                f"all_to_all: rank {blocks[sender]} sends {sent[sender, receiver]} bytes to rank "
+                f"{blocks[receiver]}, which expects {expected[sender, receiver]}. The split sizes must agree."
+            )
+            wire.run(wire.plan(meet))
+            return
+        sending, receiving = (tuple((array.size,) for array in side) for side in (inputs, outputs))
+        wire.run(wire.plan(pairwise, sending, receiving), inputs, tuple(output.data for output in outputs))
+
+    def _output(self) -> list[Array]:
+        if self._disagreement:
+            raise MismatchError(self._disagreement)
+        return self._outputs
+
+
+def all_to_all(sources: Sequence[Array], layout: Layout, size: int) -> PersonalOperation:
+    """`deliver` returns new arrays whose rth part came from rank r, or raises `Missing`."""
+    return _AllToAll(sources, layout, size)
+
+
+def all_to_all_bytes(blocks: Sequence[Array], receive_sizes: Sequence[int]) -> PersonalOperation:
+    """`deliver` returns each rank's block. It raises `Missing`, or `MismatchError` if sizes disagree."""
+    return _AllToAllBytes(blocks, receive_sizes)

@@ -1,0 +1,74 @@
+"""Broadcast: a barrier, then a chain along the ring that forwards each segment as it arrives.
+
+The barrier is the proof that RESULT may be written. The root's segments follow its part of the barrier
+without waiting for the end of it.
+
+Cost: the barrier's hops and n-1 more, with the input sent and received once by each member.
+"""
+
+import operator
+from collections.abc import Sequence
+
+from ringlet._collectives.barrier import meet
+from ringlet._collectives.builder import Builder, segments
+from ringlet._collectives.calls import Call, Layout, check_targets, describe, specs_of
+from ringlet._collectives.errors import Missing
+from ringlet._collectives.leaves import scatter
+from ringlet._collectives.operation import Operation
+from ringlet._collectives.plan import INBOUND, INPUT, RESULT
+from ringlet._collectives.wire import Wire
+from ringlet._dtypes import Array
+
+
+def chain(plan: Builder, nbytes: int, root: int) -> None:
+    place = plan.place
+    successor, predecessor = place.neighbour(1), place.neighbour(-1)
+    meet(plan)
+    for start, stop in segments(nbytes, place.segment) if nbytes else ():
+        if place.rank == root:  # the root keeps the result too, for a member that must fetch it
+            plan.copy(INBOUND, RESULT + start, INPUT + start, stop - start)
+        else:
+            plan.receive(predecessor, RESULT + start, stop - start)
+        if successor != root:
+            plan.send(successor, (INPUT if place.rank == root else RESULT) + start, stop - start)
+
+
+class _Broadcast(Operation):
+    def __init__(self, call: Call, sources: Sequence[Array], targets: Sequence[Array], root: int) -> None:
+        super().__init__(call)
+        self._sources = sources
+        self._targets = targets
+        self._root_rank = root
+        self._root = ""
+        self._is_root = False
+
+    def begin(self, members: Sequence[str]) -> None:
+        if self._root_rank >= len(members):
+            raise ValueError(f"root must be a rank from 0 to {len(members) - 1}, not {self._root_rank}")
+        self._root = members[self._root_rank]
+
+    def run(self, wire: Wire) -> int:
+        if self._root not in wire.members:
+            return wire.run(wire.plan(meet))
+        root = wire.members.index(self._root)
+        self._is_root = root == wire.rank
+        return wire.run(wire.plan(chain, self.nbytes, root), self._sources)
+
+    def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
+        if self._root not in contributors:
+            raise Missing([self._root])
+        if not (self._is_root and all(map(operator.is_, self._sources, self._targets))):
+            scatter(result, self._targets)
+
+
+def broadcast(sources: Sequence[Array], targets: Sequence[Array], layout: Layout, root: int) -> Operation:
+    """`deliver` fills `targets`, or raises `Missing` if the root went before any member had finished."""
+    try:
+        root = operator.index(root)
+    except TypeError:
+        raise TypeError(f"root must be a rank, not {type(root).__name__}") from None
+    if root < 0:
+        raise ValueError(f"root must be a rank, not {root}")
+    call = describe("broadcast", layout, specs_of(sources), f"root={root}")
+    check_targets(call, sources, targets)
+    return _Broadcast(call, sources, targets, root)

@@ -1,0 +1,47 @@
+"""One member's part in one collective call, from its arguments to its result."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ringlet._collectives.calls import Call
+
+if TYPE_CHECKING:
+    from ringlet._collectives.wire import Wire
+
+
+class Operation(ABC):
+    """`begin` is called once, `run` any number of times, and `deliver` once after some member's run ended."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.signature = call.signature
+
+    @property
+    def kind(self) -> str:
+        return self._call.kind
+
+    @property
+    def call(self) -> str:
+        """A short text for errors, such as `all_reduce(float32[1024], op=sum)`."""
+        return self._call.text
+
+    @property
+    def nbytes(self) -> int:
+        """The size of this member's input."""
+        return self._call.nbytes
+
+    def leaves(self) -> list[str]:
+        """One text for each leaf, such as `['b']: float32[3, 4]`."""
+        return list(self._call.leaves)
+
+    def begin(self, members: Sequence[str]) -> None:  # noqa: B027
+        """Learn whom the ranks in the arguments mean. Raises ValueError if they do not fit `members`."""
+
+    @abstractmethod
+    def run(self, wire: "Wire") -> int:
+        """Start from the untouched inputs, and return the length of the result left in the workspace."""
+
+    @abstractmethod
+    def deliver(self, result: memoryview, contributors: Sequence[str]) -> Any:
+        """Hand over the result, which may come from another member. Only this writes the caller's arrays."""

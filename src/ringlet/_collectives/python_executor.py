@@ -1,0 +1,214 @@
+"""Runs plans in Python: the oracle for the C executor, and the fallback where that cannot be used."""
+
+import select
+import socket
+import time
+from array import array
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+
+from ringlet import _kernels
+from ringlet._collectives.errors import LinkBroken, SignatureDiffers
+from ringlet._collectives.leaves import Concatenation
+from ringlet._collectives.plan import (
+    BUFFER_SHIFT,
+    COEFFICIENTS,
+    COPY,
+    INBOUND,
+    OFFSET_MASK,
+    OUTBOUND,
+    RECEIVE,
+    RESULT,
+    SEND,
+    Instruction,
+    Operand,
+    Plan,
+)
+from ringlet._collectives.progress import AWAITED, TRAFFIC, WAITED, WATCH_INTERVAL
+from ringlet._dtypes import Array
+from ringlet._network.connection import Connection
+from ringlet._network.records import HEADER, MAX_PAYLOAD, TAG_SIZE, BadRecord, Cipher, payload_length
+
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+
+# A lane yields the rank whose socket it waits for, or one of these.
+_ADVANCED, _BEHIND, _FINISHED = -1, -2, -3
+_Lane = Generator[int, None, None]
+
+
+@dataclass
+class _Link:
+    sock: socket.socket
+    sealer: Cipher
+    opener: Cipher
+
+
+class PythonExecutor:
+    def __init__(self, counters: "array[int]", encrypt: bool, watch: Callable[[int, float], None]) -> None:
+        self.counters = counters
+        self.watch = watch
+        self.tag_size = TAG_SIZE if encrypt else 0
+        self.links: dict[int, _Link] = {}
+        self.records = [memoryview(bytearray(HEADER.size + MAX_PAYLOAD + TAG_SIZE)) for _ in range(2)]
+
+    def link(self, rank: int, connection: Connection) -> None:
+        sealer, opener = Cipher(connection.send_secret), Cipher(connection.receive_secret)
+        self.links[rank] = _Link(connection.sock, sealer, opener)
+
+    def run(
+        self,
+        plan: Plan,
+        coefficients: bytes,
+        inputs: Sequence[Array],
+        buffers: tuple[memoryview, ...],
+        number: int,
+        signature: int,
+        flags: int,
+        first: bool,
+    ) -> int:
+        run = _Run(self, coefficients, Concatenation(inputs), buffers, number, signature, flags, first)
+        try:
+            run.drive(plan)
+        finally:
+            self.counters[AWAITED] = -1
+        return run.flags
+
+
+@dataclass
+class _Run:
+    executor: PythonExecutor
+    coefficients: bytes
+    inputs: Concatenation
+    buffers: tuple[memoryview, ...]
+    number: int
+    signature: int
+    flags: int
+    unheard: bool  # no byte of this operation has arrived yet
+    moved: float = 0.0
+
+    def drive(self, plan: Plan) -> None:
+        executor = self.executor
+        done = [0, 0]
+        outbound, inbound = (self._lane(plan, lane, done) for lane in (OUTBOUND, INBOUND))
+        self.moved = watched = then = time.monotonic()
+        while True:
+            before, unheard = sum(done), self.unheard
+            writing, reading = next(outbound, _FINISHED), next(inbound, _FINISHED)
+            if writing == reading == _FINISHED:
+                return
+            if sum(done) == before:
+                executor.counters[AWAITED] = max(reading, -1)
+                self._wait(writing, reading, watched + WATCH_INTERVAL - time.monotonic())
+            now = time.monotonic()
+            if unheard and self.unheard and reading >= 0:
+                executor.counters[WAITED] += int((now - then) * 1e9)
+            then = now
+            if now - watched >= WATCH_INTERVAL:
+                executor.watch(reading if reading >= 0 else max(writing, -1), now - self.moved)
+                watched = now
+
+    def _wait(self, writing: int, reading: int, seconds: float) -> None:
+        events: dict[socket.socket, int] = {}
+        for rank, event in ((writing, select.POLLOUT), (reading, select.POLLIN)):
+            if rank >= 0:
+                sock = self.executor.links[rank].sock
+                events[sock] = events.get(sock, 0) | event
+        poll = select.poll()
+        for sock, event in events.items():
+            if sock.fileno() < 0:  # closed by another thread, which the next read or write reports
+                return
+            poll.register(sock, event)
+        poll.poll(max(seconds, 0) * 1000)
+
+    def _lane(self, plan: Plan, lane: int, done: list[int]) -> _Lane:
+        for step in plan.lane(lane):
+            while done[1 - lane] < step.after:
+                yield _BEHIND
+            try:
+                if step.action == SEND:
+                    yield from self._send(step.target, self._view(step.a, step.amount))
+                elif step.action == RECEIVE:
+                    yield from self._receive(step.target, self._view(step.out, step.amount))
+                elif step.action == COPY:
+                    self._view(step.out, step.amount)[:] = self._view(step.a, step.amount)
+                else:
+                    self._compute(step)
+            except OSError as error:
+                raise LinkBroken(step.target, error.strerror or str(error)) from None
+            done[lane] += 1
+            yield _ADVANCED
+
+    def _view(self, operand: Operand, nbytes: int) -> memoryview:
+        start = operand & OFFSET_MASK
+        if not nbytes:
+            return memoryview(bytearray())
+        if operand < RESULT:
+            return self.inputs.read(start, nbytes)
+        view = self.buffers[(operand - RESULT) >> BUFFER_SHIFT].cast("B")[start : start + nbytes]
+        if len(view) != nbytes:
+            raise ValueError("the plan does not fit its buffers")
+        return view
+
+    def _compute(self, step: Instruction) -> None:
+        sizes = _kernels.operand_bytes(step.target, step.amount)
+        operands = zip((step.out, step.a, step.b, step.aux), sizes, strict=True)
+        out, a, b, aux = (self._view(operand, nbytes) if nbytes else None for operand, nbytes in operands)
+        row = COEFFICIENTS.unpack_from(self.coefficients, step.row * COEFFICIENTS.size)
+        _kernels.run(step.target, out, a, b, aux, step.amount, row)
+
+    def _send(self, rank: int, payload: memoryview) -> _Lane:
+        executor = self.executor
+        link = executor.links[rank]
+        record = executor.records[OUTBOUND][: HEADER.size + len(payload) + executor.tag_size]
+        HEADER.pack_into(record, 0, len(payload), self.flags, self.number, self.signature)
+        if executor.tag_size:
+            link.sealer.seal_into(record[: HEADER.size], payload, record[HEADER.size :])
+        else:
+            record[HEADER.size :] = payload
+        while record:
+            try:
+                count = link.sock.send(record, _NO_SIGNAL)
+            except BlockingIOError:
+                yield rank
+                continue
+            record = record[count:]
+            executor.counters[TRAFFIC + 2 * rank] += count
+            self.moved = time.monotonic()
+
+    def _receive(self, rank: int, out: memoryview) -> _Lane:
+        executor = self.executor
+        header = executor.records[INBOUND][: HEADER.size]
+        yield from self._fill(rank, header)
+        length = payload_length(header)
+        _, flags, number, signature = HEADER.unpack(header)
+        if number != self.number:
+            raise BadRecord("a record belongs to another operation")
+        if signature == self.signature and length != len(out):
+            raise BadRecord("a record has the wrong length")
+        if signature != self.signature:
+            # Only the tag can tell another call from a damaged header, so the record is read to its end.
+            out = memoryview(bytearray(length))
+        if executor.tag_size:
+            sealed = executor.records[INBOUND][HEADER.size : HEADER.size + length + TAG_SIZE]
+            yield from self._fill(rank, sealed)
+            executor.links[rank].opener.open_into(header, sealed, out)
+        if signature != self.signature:
+            raise SignatureDiffers(rank)
+        if not executor.tag_size:
+            yield from self._fill(rank, out)
+        self.flags |= flags
+
+    def _fill(self, rank: int, out: memoryview) -> _Lane:
+        counters = self.executor.counters
+        while out:
+            try:
+                count = self.executor.links[rank].sock.recv_into(out)
+            except BlockingIOError:
+                yield rank
+                continue
+            if not count:
+                raise BadRecord("the peer closed the connection")
+            out = out[count:]
+            counters[TRAFFIC + 2 * rank + 1] += count
+            counters[AWAITED] = -1
+            self.moved, self.unheard = time.monotonic(), False

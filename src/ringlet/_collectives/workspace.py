@@ -1,0 +1,75 @@
+"""The buffers that outlive epochs: the last result, and staging."""
+
+import contextlib
+import mmap
+import threading
+
+_PIECE = 8 << 20
+
+
+def anonymous_memory(nbytes: int) -> mmap.mmap:
+    """Page-aligned memory that costs nothing until it is touched."""
+    return mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+class Workspace:
+    """`read` may be called from any thread, the rest from the one that runs operations."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._empty()
+
+    def result(self, nbytes: int) -> memoryview:
+        """The start of RESULT. Growing it keeps its contents, but spoils the views handed out before."""
+        if nbytes > self._used:
+            self._grow(nbytes)
+        return self._result[:nbytes]
+
+    def staging(self, nbytes: int) -> memoryview:
+        """At least `nbytes`, with no particular contents."""
+        if nbytes > len(self._staging):
+            self._staging = memoryview(anonymous_memory(nbytes))
+        return self._staging
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """A copy of part of RESULT. Raises ValueError for a part that it does not have."""
+        with self._lock:
+            if not 0 <= offset <= offset + nbytes <= self._used:
+                raise ValueError(f"the result has {self._used} bytes, not {nbytes} from {offset} on")
+            return bytes(self._result[offset : offset + nbytes])
+
+    def close(self) -> None:
+        """Give the memory back, as soon as no view of it is left."""
+        with self._lock:
+            self._empty()
+
+    def _empty(self) -> None:
+        self._memory = anonymous_memory(0)
+        self._result = memoryview(self._memory)
+        self._staging = memoryview(bytearray())
+        self._used = 0
+
+    def _grow(self, nbytes: int) -> None:
+        with self._lock:
+            if nbytes > len(self._result):
+                memory = anonymous_memory(max(nbytes, 2 * len(self._result)))
+                if nbytes >= _PIECE and hasattr(mmap, "MADV_HUGEPAGE"):
+                    with contextlib.suppress(OSError):  # a kernel without huge pages
+                        memory.madvise(mmap.MADV_HUGEPAGE)
+                # Ctrl-C must not leave half of the result in each buffer, so an interrupted move is finished.
+                pieces = list(range(0, self._used, _PIECE))
+                try:
+                    self._move(pieces, memory)
+                finally:
+                    self._move(pieces, memory)
+                    self._memory, self._result = memory, memoryview(memory)
+            self._used = nbytes
+
+    def _move(self, pieces: list[int], memory: mmap.mmap) -> None:
+        """Release each piece as soon as it is copied, so that the result is never resident twice."""
+        while pieces:
+            start = pieces[-1]
+            stop = min(start + _PIECE, self._used)
+            memory[start:stop] = self._result[start:stop]
+            pieces.pop()
+            self._memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
