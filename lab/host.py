@@ -109,11 +109,15 @@ class Host(Namespace):
     def address(self) -> str:
         return self.interface.address
 
+    @property
+    def prefix(self) -> list[str]:
+        """What to put before a command to run it on this host."""
+        return self.enter if self.core is None else [*self.enter, "taskset", "-c", str(self.core)]
+
     def start(self, target, /, *args, env: dict | None = None, **kwargs) -> Process:
         """Start a command (a list), or a top-level function with these JSON arguments."""
-        prefix = self.enter if self.core is None else [*self.enter, "taskset", "-c", str(self.core)]
         env = self.env | (env or {})
-        return self._nursery.spawn(target, args, kwargs, where=self.name, prefix=prefix, env=env)
+        return self._nursery.spawn(target, args, kwargs, where=self.name, prefix=self.prefix, env=env)
 
     def cut(self) -> None:
         """Silently cut all of this host's cables."""

@@ -1,0 +1,164 @@
+"""Runs contenders in turn on the same hosts, so that each meets the same noise."""
+
+import json
+import random
+import shlex
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import click
+
+from benchmarks.contenders import CONTENDERS
+from benchmarks.harness import cores
+from lab import Host, Lab
+
+TRIAL_SECONDS = 0.1
+_START_SECONDS = 180
+_LONGEST_TRIAL_SECONDS = 900
+
+
+@dataclass
+class Timing:
+    """Seconds per call on the slowest host, one figure for each round."""
+
+    samples: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    def __str__(self) -> str:
+        """The median in milliseconds, and half the distance between the quartiles."""
+        low, _, high = statistics.quantiles(self.samples, method="inclusive")
+        milliseconds = self.median * 1e3
+        digits = ".3g" if milliseconds < 100 else ".0f"
+        return f"{milliseconds:{digits}} ±{(high - low) / 2 / self.median:.0%}"
+
+
+class Team:
+    """One contender's processes, one on each host."""
+
+    def __init__(self, name: str, hosts: list[Host], directory: Path):
+        self.name = name
+        self._size = len(hosts)
+        self._connections = []
+        directory.mkdir()
+        crowded = len(hosts) > len(cores())
+        setup = {"contender": name, "crowded": crowded}
+        setup |= {"names": [host.name for host in hosts], "addresses": [host.address for host in hosts]}
+        (directory / "setup.json").write_text(json.dumps(setup))
+        self._listener = socket.create_server(str(directory / "socket"), family=socket.AF_UNIX)
+
+        if name == "floor":
+            source = Path(__file__).with_name("floor.c")
+            subprocess.run(
+                ["cc", "-O2", "-shared", "-fPIC", source, "-o", directory / "floor.so"], check=True
+            )
+        command = [sys.executable, "-m", "benchmarks.runner", directory]
+        if name == "mpi":
+            self._processes = [hosts[0].start([*_mpirun(hosts, directory, crowded), *command])]
+        else:
+            self._processes = [host.start(command) for host in hosts]
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        self._listener.settimeout(0.2)
+        while len(self._connections) < self._size:
+            if time.monotonic() > deadline or not all(process.running for process in self._processes):
+                raise self._failure("did not start")
+            try:
+                connection = self._listener.accept()[0]
+            except TimeoutError:
+                continue
+            connection.settimeout(_LONGEST_TRIAL_SECONDS)
+            with connection:
+                self._connections.append(connection.makefile("rw"))
+
+    def trial(self, size: int, dtype: str, calls: int) -> float:
+        try:
+            for connection in self._connections:
+                print(json.dumps({"size": size, "dtype": dtype, "calls": calls}), file=connection, flush=True)
+            answers = [json.loads(connection.readline()) for connection in self._connections]
+        except (OSError, json.JSONDecodeError) as error:
+            raise self._failure(f"failed at {size} bytes of {dtype}") from error
+        if wrong := sum(answer["wrong"] for answer in answers):
+            raise self._failure(f"got {wrong} elements wrong at {size} bytes of {dtype}")
+        return max(answer["seconds"] for answer in answers)
+
+    def close(self) -> None:
+        for end in (self._listener, *self._connections):
+            end.close()
+
+    def _failure(self, what: str) -> click.ClickException:
+        return click.ClickException(f"{self.name} {what}.\n" + "".join(p.output() for p in self._processes))
+
+
+class Race:
+    """`count` hosts on one switch, with every contender started on each. `pin` gives each host one core."""
+
+    def __init__(self, names: list[str], count: int, *, pin: bool = False):
+        self._lab = Lab()
+        available = cores()
+        self._hosts = [
+            self._lab.hosts(1, core=available[i % len(available)] if pin else None)[0] for i in range(count)
+        ]
+        self._teams = {}
+        for name in names:
+            self._teams[name] = Team(name, self._hosts, self._lab.directory / name)
+            self._teams[name].wait_until_ready()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_) -> None:
+        for team in self._teams.values():
+            team.close()
+        self._lab.close()
+
+    def shape(self, rate: str | None) -> None:
+        for host in self._hosts:
+            host.interface.shape(rate)
+
+    def run(self, size: int, entries: list[tuple[str, str]], rounds: int) -> dict[tuple[str, str], Timing]:
+        """Time each (contender, dtype) that is supported once a round, in a shuffled order."""
+        entries = [(name, dtype) for name, dtype in entries if dtype in CONTENDERS[name].dtypes]
+        calls = {(name, dtype): self._warm_up(self._teams[name], size, dtype) for name, dtype in entries}
+        timings = {entry: Timing() for entry in entries}
+        for _ in range(rounds):
+            for name, dtype in random.sample(entries, len(entries)):
+                timings[name, dtype].samples.append(self._teams[name].trial(size, dtype, calls[name, dtype]))
+        return timings
+
+    @staticmethod
+    def _warm_up(team: Team, size: int, dtype: str) -> int:
+        """Return how many calls fill a trial."""
+        seconds = team.trial(size, dtype, 1)
+        if seconds < 5 * TRIAL_SECONDS:  # the first call may have been slow only because it was the first
+            seconds = team.trial(size, dtype, min(50, max(1, int(TRIAL_SECONDS / seconds))))
+        return max(1, int(TRIAL_SECONDS / seconds))
+
+
+def _mpirun(hosts: list[Host], directory: Path, crowded: bool) -> list[str]:
+    """The start of a command that runs one rank on each host, talking TCP only."""
+    agent = directory / "enter-host"
+    cases = "".join(f'{host.address}) shift; exec {shlex.join(host.prefix)} sh -c "$*";;\n' for host in hosts)
+    agent.write_text(f"#!/bin/sh\ncase $1 in\n{cases}esac\nexit 1\n")
+    agent.chmod(0o700)
+    settings = {
+        "plm_rsh_agent": agent,
+        "plm_rsh_no_tree_spawn": 1,
+        "orte_tmpdir_base": directory,
+        "oob_tcp_if_include": "eth0",
+        "pml": "ob1",
+        "btl": "tcp,self",
+        "btl_tcp_if_include": "eth0",
+        "mpi_yield_when_idle": int(crowded),
+    }
+    command = ["mpirun", "--allow-run-as-root", "--leave-session-attached", "--bind-to", "none"]
+    command += ["--host", ",".join(host.address for host in hosts)]
+    return command + [word for name, value in settings.items() for word in ("--mca", name, str(value))]
