@@ -29,11 +29,16 @@ class _KeepaliveOptions(NamedTuple):
 
 _LINUX_KEEPALIVE = _KeepaliveOptions(4, 5, 6)  # TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT
 _LINUX_TCP_USER_TIMEOUT = 18  # milliseconds
+_LINUX_TCP_INFO = 11
+_LINUX_LAST_ACK_OFFSET = 56  # of tcpi_last_ack_recv, in milliseconds
+_LINUX_SO_BINDTODEVICE = 25
 _LINUX_IP_MULTICAST_ALL = 49
 _LINUX_IPV6_MULTICAST_ALL = 29
 _LINUX_ADDRESS_NOT_READY = 0x40 | 0x08  # IFA_F_TENTATIVE, IFA_F_DADFAILED
 _MACOS_KEEPALIVE = _KeepaliveOptions(0x10, 0x101, 0x102)  # TCP_KEEPALIVE, TCP_KEEPINTVL, TCP_KEEPCNT
 _MACOS_TCP_RXT_CONNDROPTIME = 0x80  # seconds
+_MACOS_IP_BOUND_IF = 25
+_MACOS_IPV6_BOUND_IF = 125
 _MACOS_SO_NOSIGPIPE = 0x1022
 _LONGEST_TIMEOUT = 32767  # seconds; Linux refuses longer keepalive times
 
@@ -77,6 +82,28 @@ def _set(sock: socket.socket, level: int, option: int, value: int) -> None:
     # macOS refuses options once the peer has reset the connection, and sandboxes lack some.
     with contextlib.suppress(OSError):
         sock.setsockopt(level, option, value)
+
+
+def silent_for(sock: socket.socket) -> float | None:
+    """Seconds since the peer's kernel last acknowledged anything, where the system says."""
+    if is_macos():
+        return None
+    try:
+        info = sock.getsockopt(socket.IPPROTO_TCP, _LINUX_TCP_INFO, _LINUX_LAST_ACK_OFFSET + 4)
+    except OSError:
+        return None
+    return int.from_bytes(info[_LINUX_LAST_ACK_OFFSET:], sys.byteorder) / 1000
+
+
+def bind_to_interface(sock: socket.socket, interface: str) -> None:
+    """Send through `interface` whatever the routing table prefers. Before Linux 5.7 only root may."""
+    if is_macos():
+        v6 = sock.family == socket.AF_INET6
+        level, option = (socket.IPPROTO_IPV6, _MACOS_IPV6_BOUND_IF) if v6 else (0, _MACOS_IP_BOUND_IF)
+        _set(sock, level, option, socket.if_nametoindex(interface))
+    else:
+        with contextlib.suppress(PermissionError):
+            sock.setsockopt(socket.SOL_SOCKET, _LINUX_SO_BINDTODEVICE, interface.encode())
 
 
 def send_flags() -> int:

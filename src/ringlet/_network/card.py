@@ -1,0 +1,100 @@
+"""How a node introduces itself, inside TLS, on every connection."""
+
+import secrets
+import socket
+from importlib import metadata
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ringlet._network import platform
+from ringlet._network.profile import NodeProfile
+from ringlet._text import printable
+
+# Nodes talk only if this is equal. The first three fields of a card never change, so they can say so.
+PROTOCOL_VERSION = 1
+TAG_LENGTH = 16
+MAX_IPS = 32
+
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Ips = Annotated[tuple[Annotated[str, Meta(max_length=80)], ...], Meta(max_length=MAX_IPS)]
+
+
+def tag_of(member_id: str) -> str:
+    """The random part of a member id. Unlike the peer id, it is shown to anyone on the network."""
+    return member_id[-TAG_LENGTH:]
+
+
+def release() -> str:
+    try:
+        return metadata.version("ringlet")
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+class Version(Struct, frozen=True):
+    protocol: int
+    release: str
+    host: str
+
+
+class Card(Version, frozen=True):
+    # The member id: the peer id, a slash and the tag.
+    id: str
+    job: str
+    # Equal for nodes that share a loopback interface.
+    machine: str
+    ips: Ips = ()
+    control_port: Port = 0
+    data_port: Port = 0
+    profile: NodeProfile = NodeProfile()
+
+    @classmethod
+    def new(cls, peer_id: str, job: str, profile: NodeProfile) -> "Card":
+        member_id = f"{peer_id}/{secrets.token_hex(TAG_LENGTH // 2)}"
+        host = printable(socket.gethostname().removesuffix(".local"), 63)
+        return cls(PROTOCOL_VERSION, release(), host, member_id, job, platform.machine_id(), profile=profile)
+
+    @property
+    def tag(self) -> str:
+        return tag_of(self.id)
+
+    @property
+    def peer_id(self) -> str:
+        return self.id.partition("/")[0]
+
+
+class Greeting(Struct, frozen=True):
+    card: Card
+    # From the end that dialled: what the connection is for, and which one of that kind it is.
+    kind: str = ""
+    key: str = ""
+
+
+class _AnyGreeting(Struct):
+    card: Version
+
+
+class WrongVersion(ConnectionError):
+    pass
+
+
+def read_greeting(data: bytes, peer_id: str, own: Card) -> Greeting:
+    """Raises `ConnectionError` unless it is well formed, and from the holder of `peer_id`."""
+    try:
+        version = msgspec.msgpack.decode(data, type=_AnyGreeting).card
+        if version.protocol != own.protocol:
+            older = "that machine" if version.protocol < own.protocol else f"this machine, {own.host}"
+            raise WrongVersion(
+                f"runs ringlet {printable(version.release, 40)} (protocol {version.protocol}), and this machine "
+                f"runs {own.release} (protocol {own.protocol}). Upgrade ringlet on {older}"
+            )
+        greeting = msgspec.msgpack.decode(data, type=Greeting)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ConnectionError(f"the peer's greeting cannot be read: {printable(str(error))}") from None
+    card = greeting.card
+    if card.id != f"{peer_id}/{card.tag}" or not (card.tag.isascii() and card.tag.isalnum()):
+        raise ConnectionError("the peer's member id does not match its certificate")
+    safe = msgspec.structs.replace(card, host=printable(card.host, 63), release=printable(card.release, 40))
+    return msgspec.structs.replace(greeting, card=safe)

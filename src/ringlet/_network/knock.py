@@ -1,0 +1,126 @@
+"""Finding, among the places where a node might listen, one where it does.
+
+A connection opens in clear: the dialler sends the magic, and the listener answers with the magic and its
+tag. That spares the wrong candidates a TLS handshake. It proves nothing: TLS then checks the identity.
+"""
+
+import asyncio
+import errno
+import os
+import socket
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ringlet._network import platform
+from ringlet._network.addresses import Endpoint
+from ringlet._network.card import TAG_LENGTH
+from ringlet._network.routes import Route
+from ringlet._network.sockets import new_socket, receive_exactly
+
+MAGIC = b"ringlet\0"
+CONNECT_TIMEOUT = 2.0
+ANSWER_TIMEOUT = 10.0
+# Once a door that used to work is refused, the others have this long to show that the node lives.
+REFUSAL_GRACE = 0.3
+
+
+class Door(NamedTuple):
+    route: Route
+    port: int
+
+    def __str__(self) -> str:
+        return str(Endpoint(self.route.host, self.port))
+
+
+@dataclass(frozen=True)
+class Answer:
+    sock: socket.socket
+    door: Door
+    tag: str
+
+
+class SomeoneElse(ConnectionRefusedError):
+    """Another ringlet node listens there."""
+
+
+class Unreachable(ConnectionError):
+    def __init__(self, failures: dict[Door, OSError]) -> None:
+        self.failures = failures
+        reasons = [f"{door}: {_describe(error)}" for door, error in list(failures.items())[:4]]
+        hints = {platform.unreachable_hint(error) for error in failures.values()} - {""}
+        text = ", ".join(reasons) or "none of its addresses can be dialled from the interfaces in use"
+        super().__init__(". ".join([text, *(hint.rstrip(".") for hint in hints)]))
+
+    def refused(self, doors: Collection[Door]) -> bool:
+        return any(isinstance(self.failures.get(door), ConnectionRefusedError) for door in doors)
+
+
+def _describe(error: OSError) -> str:
+    return os.strerror(error.errno).lower() if error.errno else str(error) or "no answer"
+
+
+async def knock(
+    doors: Sequence[Door],
+    tag: str | None,
+    *,
+    head_start: float = 0.2,
+    proven: Collection[Door] = (),
+    on_accepted: Callable[[Door], None] = lambda door: None,
+) -> Answer:
+    """Try the first door, and after its `head_start` all the others side by side. Raises `Unreachable`.
+
+    `tag` is the node that must answer, or None for any. `on_accepted` hears of each door whose kernel took
+    the connection, which it does for a stopped process too.
+    """
+    waiting = list(doors)
+    attempts: dict[asyncio.Task[Answer], Door] = {}
+    failures: dict[Door, OSError] = {}
+    try:
+        while waiting or attempts:
+            batch = waiting if attempts or failures else waiting[:1]
+            attempts |= {asyncio.create_task(_knock(door, tag, on_accepted)): door for door in batch}
+            waiting = waiting[len(batch) :]
+            refused = any(isinstance(failures.get(door), ConnectionRefusedError) for door in proven)
+            patience = head_start if waiting else REFUSAL_GRACE if refused else None
+            done, _ = await asyncio.wait(attempts, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            if refused and not done:
+                break
+            for attempt in [attempt for attempt in attempts if attempt in done]:
+                door = attempts.pop(attempt)
+                try:
+                    return attempt.result()
+                except OSError as error:
+                    failures[door] = error
+        raise Unreachable(failures)
+    finally:
+        for attempt in attempts:
+            if not attempt.cancel() and not attempt.cancelled() and attempt.exception() is None:
+                attempt.result().sock.close()
+
+
+async def _knock(door: Door, tag: str | None, on_accepted: Callable[[Door], None]) -> Answer:
+    loop, endpoint = asyncio.get_running_loop(), Endpoint(door.route.host, door.port)
+    sock = new_socket(endpoint.family)
+    try:
+        if door.route.interface:
+            platform.bind_to_interface(sock, door.route.interface)
+        platform.tune_data(sock)
+        async with asyncio.timeout(CONNECT_TIMEOUT):
+            await loop.sock_connect(sock, endpoint.sockaddr())
+        if sock.getsockname() == sock.getpeername():
+            # TCP connects a socket to itself when it is given the very port that it dials.
+            raise OSError(errno.ECONNREFUSED, "nobody listens")
+        on_accepted(door)
+        async with asyncio.timeout(ANSWER_TIMEOUT):
+            await loop.sock_sendall(sock, MAGIC)
+            banner = await receive_exactly(sock, len(MAGIC) + TAG_LENGTH)
+        found = banner[len(MAGIC) :]
+        if not banner.startswith(MAGIC) or not found.isalnum():
+            raise ConnectionError("another program listens there")
+        if tag not in (None, found.decode()):
+            raise SomeoneElse("another ringlet process listens there")
+        return Answer(sock, door, found.decode())
+    except BaseException:
+        sock.close()
+        raise

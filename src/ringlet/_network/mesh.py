@@ -1,0 +1,336 @@
+"""One control link to every other node of the job: dialling, redialling, and telling death from silence.
+
+Either end may dial. If both do, the end with the lower tag picks the link, and says so by speaking first.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Collection
+from enum import IntEnum
+from typing import Protocol
+
+import msgspec
+from msgspec import Struct
+
+from ringlet._network import platform
+from ringlet._network.card import Card, WrongVersion, tag_of
+from ringlet._network.control_link import ControlLink
+from ringlet._network.knock import Door, Unreachable, knock
+from ringlet._network.peer import Contact, Peer, contact_of
+from ringlet._network.switchboard import HANDSHAKE_TIMEOUT, Line, Switchboard
+from ringlet._network.tasks import Tasks
+from ringlet._network.tls import WrongKey
+
+log = logging.getLogger("ringlet")
+
+MAX_PEERS = 256
+# A node that is no member, and that has not been heard of for this long, is forgotten.
+EXPIRY = 30.0
+GOODBYE_WAIT = 0.2
+
+
+class Topic(IntEnum):
+    MESH = 0
+    CHANNELS = 1
+    MEMBERSHIP = 2
+    WATCH = 3
+    SURVEY = 4
+    USER = 5
+
+
+class Known(Struct, tag=True):
+    contacts: list[Contact]
+
+
+class Introduce(Struct, tag=True):
+    """I cannot dial this node: pass it my contact, so that it can try."""
+
+    target: str
+
+
+class Moved(Struct, tag=True):
+    contact: Contact
+
+
+class Goodbye(Struct, tag=True):
+    pass
+
+
+_decode = msgspec.msgpack.Decoder(Known | Introduce | Moved | Goodbye).decode
+
+
+class Observer(Protocol):
+    """Hears what happens to peers. All but the first get a member id."""
+
+    def discovered(self, peer: Peer) -> None: ...
+    def link_up(self, member: str) -> None: ...
+    def link_down(self, member: str, silent_for: float) -> None: ...
+    def host_answered(self, member: str) -> None: ...
+    def died(self, member: str, how: str) -> None: ...
+    def expired(self, peer: Peer) -> None: ...
+    def members(self) -> Collection[str]:
+        """The peers that must never be forgotten."""
+
+
+class Mesh:
+    def __init__(
+        self, switchboard: Switchboard, observer: Observer, silence: float, trust_refusals: bool
+    ) -> None:
+        self.switchboard = switchboard
+        self._observer = observer
+        self._silence = silence
+        # The kernel gives a link up well within the silence limit, to leave time for another route.
+        self.dead_after = min(max(silence / 3, 1.0), 5.0)
+        self._trust_refusals = trust_refusals
+        self.peers: dict[str, Peer] = {}
+        # Nodes not to dial again, by tag: the dead, and those of another job, key or version.
+        self.shunned: dict[str, Peer] = {}
+        # What is wrong with each node that has another key or version, by address.
+        self.strangers: dict[str, str] = {}
+        # Who takes the messages of each topic, with the sender's member id.
+        self.handlers: dict[int, Callable[[str, bytearray], None]] = {}
+        self._links: set[ControlLink] = set()
+        self._tasks = Tasks()
+        self._closing = False
+        self._loop = asyncio.get_running_loop()
+        switchboard.handlers["control"] = self._offered
+        switchboard.on_refused = self._note_stranger
+
+    def peer(self, member: str) -> Peer | None:
+        return self.peers.get(tag_of(member)) or self.shunned.get(tag_of(member))
+
+    def linked(self) -> list[Peer]:
+        return [peer for peer in self.peers.values() if peer.link]
+
+    def send(self, members: Collection[str], topic: Topic, message: object) -> None:
+        """Send to those of `members` that have a link. A link that breaks may lose its last messages."""
+        payload = msgspec.msgpack.encode(message)
+        for member in members:
+            if (peer := self.peers.get(tag_of(member))) and peer.link:
+                peer.link.send(topic, payload)
+
+    def suggest(self, contact: Contact, typed: Door | None = None) -> None:
+        if contact.tag == self.switchboard.card.tag or contact.tag in self.shunned or self._closing:
+            return
+        peer = self.peers.get(contact.tag) or self._add(contact)
+        if peer is None:
+            return
+        peer.heard, peer.typed = self._loop.time(), typed or peer.typed
+        if peer.link is None:
+            ips = tuple(dict.fromkeys(contact.ips + peer.contact.ips))[: max(len(contact.ips), 16)]
+            peer.contact = msgspec.structs.replace(peer.contact, ips=ips)
+            first = typed is not None or self.switchboard.card.tag < peer.tag
+            self._pursue(peer, 0.0 if first else 0.3 + 0.05 * len(self.peers))
+
+    def withdraw(self, tag: str) -> None:
+        """A goodbye by mDNS is not authenticated, so it only ends the dialling of a node never met."""
+        if (peer := self.peers.get(tag)) and peer.card is None:
+            self._forget(peer)
+
+    def moved(self) -> None:
+        """This machine's addresses have changed."""
+        hosts = {address.host for address in self.switchboard.local}
+        for peer in self.linked():
+            assert peer.link is not None
+            if peer.link.line.local_host in hosts or peer.link.line.local_host.startswith("127."):
+                self.send([peer.tag], Topic.MESH, Moved(contact_of(self.switchboard.card)))
+            else:
+                peer.link.fail(ConnectionError("its address on this machine is gone"))
+
+    async def close(self) -> None:
+        self._closing = True
+        await self._tasks.close()
+        self.send(self.peers, Topic.MESH, Goodbye())
+        for link in self._links:
+            link.finish()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(GOODBYE_WAIT):
+                for link in list(self._links):
+                    await link.closed.wait()
+        while self._links:
+            self._links.pop().close()
+
+    # Dialling.
+
+    def _add(self, contact: Contact) -> Peer | None:
+        if len(self.peers) >= MAX_PEERS:
+            # Anyone can announce nodes, so hints make room for newer ones.
+            hint = next((peer for peer in self.peers.values() if peer.card is None), None)
+            if hint is None:
+                return None
+            self._forget(hint)
+        peer = self.peers[contact.tag] = Peer(contact, self._loop.time())
+        self._observer.discovered(peer)
+        return peer
+
+    def _pursue(self, peer: Peer, delay: float) -> None:
+        if not self._closing and (peer.dialling is None or peer.dialling.done()):
+            peer.dialling = self._tasks.start(self._keep_dialling(peer, delay))
+
+    async def _keep_dialling(self, peer: Peer, delay: float) -> None:
+        await asyncio.sleep(delay)
+        failures = 0
+        while peer.link is None and self.peers.get(peer.tag) is peer:
+            await self._dial(peer)
+            if peer.link is not None:
+                return
+            failures += 1
+            if failures % 4 == 1:
+                for helper in self.linked()[:3]:
+                    self.send([helper.tag], Topic.MESH, Introduce(peer.tag))
+            await asyncio.sleep(min(0.02 * 2 ** min(failures, 6), 0.5))
+            pinned = peer.card is not None and peer.card.id in self._observer.members()
+            if peer.link is None and not pinned and self._loop.time() - peer.heard > EXPIRY:
+                self._forget(peer)
+
+    async def _dial(self, peer: Peer) -> None:
+        def accepted(door: Door) -> None:
+            if peer.card and peer.link is None and door in peer.proven:
+                self._observer.host_answered(peer.card.id)
+
+        proven = list(peer.proven) if self._trust_refusals else []
+        doors = peer.control_doors(self.switchboard)
+        try:
+            answer = await knock(doors, peer.tag, proven=proven, on_accepted=accepted)
+            if peer.link is not None:
+                answer.sock.close()
+                return
+            line = await self.switchboard.secure(answer, "control", peer.lost_link)
+        except (WrongKey, WrongVersion) as error:
+            if peer.card is None:
+                peer.address = answer.door.route.host
+                self._note_stranger(peer.address, error, peer.label)
+                self._shun(peer)
+        except OSError as error:
+            peer.trouble = str(error) or "the handshake timed out"
+            if isinstance(error, Unreachable) and error.refused(proven) and peer.link is None:
+                self._bury(peer, "has died (its connection ended, and its port is closed)")
+        else:
+            peer.prove(answer.door)
+            await self._offered(line)
+
+    async def _verify(self, peer: Peer) -> None:
+        """Learn where a peer that dialled us listens, as only a door that used to work can prove a death."""
+        for pause in 1.0, 4.0, 0.0:
+            with contextlib.suppress(Unreachable):
+                answer = await knock(peer.control_doors(self.switchboard), peer.tag)
+                answer.sock.close()
+                peer.prove(answer.door)
+            if peer.proven or peer.link is None:
+                return
+            await asyncio.sleep(pause)
+
+    # Links.
+
+    async def _offered(self, line: Line) -> None:
+        card = line.card
+        if card.job != self.switchboard.card.job:
+            self._shun(self.peers.get(card.tag) or Peer(contact_of(card), 0.0))
+        peer = self.peers.get(card.tag)
+        if peer is None and card.tag not in self.shunned and not self._closing:
+            peer = self._add(contact_of(card))
+        deciding = self.switchboard.card.tag < card.tag
+        impostor = peer is not None and peer.card is not None and peer.card.id != card.id
+        if peer is None or impostor or (deciding and peer.link and peer.link.name != line.key):
+            line.close()
+            return
+        platform.tune_control(line.connection.sock, self.dead_after)
+        link = ControlLink(line, self._received, self._lost)
+        self._links.add(link)
+        if deciding:
+            self._adopt(peer, link)
+            return
+        deadline = self._loop.time() + HANDSHAKE_TIMEOUT
+        while peer.link is not link and not link.closed.is_set():
+            if self._loop.time() > deadline:
+                link.fail(TimeoutError())
+            await asyncio.sleep(0.05)
+
+    def _adopt(self, peer: Peer, link: ControlLink) -> None:
+        if peer.link:
+            peer.link.fail(ConnectionResetError("replaced by a new link"))
+        card: Card = link.line.card
+        others = [other.contact for other in self.linked()]
+        peer.card, peer.contact, peer.link = card, contact_of(card), link
+        peer.address, peer.trouble = link.line.remote_host, ""
+        self.send([peer.tag], Topic.MESH, Known(others))
+        if not peer.proven:
+            self._tasks.start(self._verify(peer))
+        self._observer.link_up(card.id)
+
+    def _received(self, link: ControlLink, topic: int, payload: bytearray) -> None:
+        card = link.line.card
+        peer = self.peers.get(card.tag)
+        if peer is None or self._closing:
+            if peer is None:
+                link.fail(ConnectionError("the peer was given up"))
+            return
+        if peer.link is not link:
+            self._adopt(peer, link)
+        if topic != Topic.MESH:
+            if handler := self.handlers.get(topic):
+                handler(card.id, payload)
+            return
+        match _decode(payload):
+            case Known(contacts):
+                for contact in contacts[:MAX_PEERS]:
+                    self.suggest(contact)
+            case Introduce(target):
+                self.send([target], Topic.MESH, Known([peer.contact]))
+            case Moved(contact) if contact.tag == peer.tag:
+                peer.contact = contact
+            case Goodbye():
+                self._bury(peer, "has exited")
+
+    def _lost(self, link: ControlLink, error: OSError) -> None:
+        self._links.discard(link)
+        peer = self.peers.get(link.line.card.tag)
+        if peer is None or peer.link is not link or self._closing:
+            return
+        log.debug("lost the control link to %s: %s", peer.label, error)
+        peer.link, peer.lost_link, peer.heard = None, link.name, self._loop.time()
+        self._observer.link_down(link.line.card.id, self._silent_for(link, error))
+        self._pursue(peer, 0.0)
+
+    def _silent_for(self, link: ControlLink, error: OSError) -> float:
+        measured = platform.silent_for(link.sock)
+        if measured is None:
+            measured = 0.0 if isinstance(error, ConnectionError) else self.dead_after
+        # The path may have worked until the next keepalive, and there must be time left to redial.
+        return max(0.0, min(measured - 1.0, self._silence * 2 / 3))
+
+    # Endings.
+
+    def _note_stranger(self, host: str, error: WrongKey | WrongVersion, label: str = "") -> None:
+        text = str(error)
+        if isinstance(error, WrongKey):
+            text = "has another cluster key. If it is yours, run `ringlet pair` on it and follow what it says"
+        if host not in self.strangers and len(self.strangers) < MAX_PEERS:
+            log.warning("%s %s", label or host, text)
+        if host in self.strangers or len(self.strangers) < MAX_PEERS:
+            self.strangers[host] = f"{label} {text}" if label else self.strangers.get(host, f"{host} {text}")
+
+    def _bury(self, peer: Peer, how: str) -> None:
+        self._shun(peer, report=False)
+        if peer.card:
+            self._observer.died(peer.card.id, how)
+        self._observer.expired(peer)
+
+    def _shun(self, peer: Peer, report: bool = True) -> None:
+        self.shunned[peer.tag] = peer
+        if len(self.shunned) > MAX_PEERS:
+            members = {tag_of(member) for member in self._observer.members()}
+            del self.shunned[next(tag for tag in self.shunned if tag not in members)]
+        self._forget(peer, report)
+
+    def _forget(self, peer: Peer, report: bool = True) -> None:
+        if link := peer.link:
+            peer.link = None
+            self._links.discard(link)
+            link.close()
+        if peer.dialling and peer.dialling is not asyncio.current_task():
+            peer.dialling.cancel()
+        peer.dialling = None
+        if self.peers.pop(peer.tag, None) and report:
+            self._observer.expired(peer)

@@ -1,0 +1,84 @@
+"""What a node knows about how to reach another."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from ringlet._network.card import TAG_LENGTH, Card, Ips, Port
+from ringlet._network.control_link import ControlLink
+from ringlet._network.knock import Door
+from ringlet._network.routes import Route
+from ringlet._network.switchboard import Switchboard
+from ringlet._text import printable
+
+
+class Contact(Struct, frozen=True, array_like=True):
+    """A hint of where a node listens. Only a handshake makes it a peer."""
+
+    tag: Annotated[str, Meta(pattern=f"^[0-9a-zA-Z]{{{TAG_LENGTH}}}$")]
+    host: str
+    ips: Ips
+    port: Port
+    machine: str = ""
+
+
+@dataclass(eq=False)
+class Peer:
+    contact: Contact
+    # When it was last heard of, on the loop's clock.
+    heard: float
+    # Known from the first handshake on.
+    card: Card | None = None
+    link: ControlLink | None = None
+    # The name of the link that this end lost last. The other end may still believe in it.
+    lost_link: str = ""
+    # Where the user said that it listens, which may be a forwarded port.
+    typed: Door | None = None
+    # The control doors where it has answered, the latest first. A refusal there proves its death.
+    proven: list[Door] = field(default_factory=list)
+    # The route that data should take, if one was measured to be the best.
+    preferred: Route | None = None
+    # The address that it was last linked at.
+    address: str = ""
+    # Why the last dial failed.
+    trouble: str = ""
+    dialling: asyncio.Task[None] | None = None
+
+    @property
+    def tag(self) -> str:
+        return self.contact.tag
+
+    @property
+    def label(self) -> str:
+        """Its name for the user, such as `studio (10.0.0.7)`."""
+        host = self.card.host if self.card else printable(self.contact.host, 63)
+        address = printable(self.address or next(iter(self.contact.ips), ""))
+        return f"{host} ({address})" if host and address else host or address
+
+    def prove(self, door: Door) -> None:
+        self.proven = [door, *(known for known in self.proven[:7] if known != door)]
+
+    def routes(self, switchboard: Switchboard) -> list[Route]:
+        """Every route that might work, the likeliest first."""
+        same_machine = self.contact.machine == switchboard.card.machine
+        ips = ["127.0.0.1"] * same_machine + [door.route.host for door in self.proven]
+        ips += [self.address, *self.contact.ips]
+        routes = switchboard.routes(ips)
+        worked = [door.route for door in self.proven if door.route in routes]
+        return routes if same_machine else list(dict.fromkeys(worked + routes))
+
+    def control_doors(self, switchboard: Switchboard) -> list[Door]:
+        doors = [Door(route, self.contact.port) for route in self.routes(switchboard)]
+        return list(dict.fromkeys([self.typed, *doors] if self.typed else doors))
+
+    def data_doors(self, switchboard: Switchboard) -> list[Door]:
+        assert self.card is not None
+        routes = self.routes(switchboard)
+        routes.sort(key=lambda route: route != self.preferred)
+        return [Door(route, self.card.data_port) for route in routes]
+
+
+def contact_of(card: Card) -> Contact:
+    return Contact(card.tag, card.host, card.ips, card.control_port, card.machine)

@@ -1,0 +1,53 @@
+"""The ways to reach a peer's address from this machine."""
+
+import contextlib
+import functools
+import ipaddress
+import socket
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ringlet._network.addresses import Endpoint, host_of
+from ringlet._network.interfaces import LocalAddress, dialable
+
+
+class Route(NamedTuple):
+    host: str
+    # The interface to leave by. Empty leaves that to the routing table.
+    interface: str = ""
+
+
+def routes_to(ips: Iterable[str], local: Sequence[LocalAddress], *, restricted: bool) -> list[Route]:
+    """With `restricted`, `local` is the user's choice, and no route leaves by another interface."""
+    routes: dict[Route, None] = {}
+    for ip in ips:
+        for host in dialable(ip, local):
+            on_link = [] if "%" in host else _interfaces_on_link(host, tuple(local))
+            if len(on_link) > 1 or (on_link and restricted):
+                # Wi-Fi and a cable may share a subnet, and all link-local cables do.
+                routes.update((Route(host, interface), None) for interface in on_link)
+            elif not restricted or _source_for(host) in {address.host for address in local}:
+                routes[Route(host)] = None
+    return list(routes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _interfaces_on_link(host: str, local: tuple[LocalAddress, ...]) -> list[str]:
+    address = ipaddress.ip_address(host)
+    if any(own.ip == host for own in local):
+        return []
+    names = [
+        own.interface
+        for own in local
+        if not own.loopback and address in ipaddress.ip_network((own.ip, own.prefix), strict=False)
+    ]
+    return list(dict.fromkeys(names))
+
+
+def _source_for(host: str) -> str:
+    """The address that the routing table would send from. Connecting a UDP socket sends nothing."""
+    endpoint = Endpoint(host, 9)
+    with contextlib.suppress(OSError), socket.socket(endpoint.family, socket.SOCK_DGRAM) as probe:
+        probe.connect(endpoint.sockaddr())
+        return host_of(probe.getsockname())
+    return ""

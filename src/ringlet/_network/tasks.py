@@ -1,0 +1,38 @@
+"""Background work on a node's event loop."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any
+
+log = logging.getLogger("ringlet")
+
+
+class Tasks:
+    """Keeps tasks alive, reports those that crash, and ends them all at close."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        if self._closed:
+            task.cancel()
+        return task
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background task of ringlet failed; please report this", exc_info=error)
+
+    async def close(self) -> None:
+        # A task that is cancelled before its first step never gets to close the socket that it was given.
+        await asyncio.sleep(0)
+        self._closed = True
+        while self._running:
+            for task in self._running:
+                task.cancel()
+            await asyncio.wait(self._running)

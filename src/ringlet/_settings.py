@@ -1,0 +1,159 @@
+"""The keywords of `join`: their defaults, their environment variables and their checks."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ringlet._membership.view import MAX_MEMBERS, Terms
+from ringlet._network.addresses import PeerEntry, parse_peers
+from ringlet._network.interfaces import check_selection
+from ringlet._text import printable
+
+MAX_NAME = 200
+_TRUTH = {
+    "1": True,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "0": False,
+    "false": False,
+    "no": False,
+    "off": False,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str = "default"
+    size: int | None = None
+    elastic: bool = False
+    min_size: int = 1
+    peers: tuple[PeerEntry, ...] = ()
+    interface: tuple[str, ...] = ()
+    open: bool = False
+    encrypt: bool = True
+    timeout: float = 60.0
+    silence_timeout: float = 10.0
+    stall_timeout: float = 600.0
+    on_quorum_loss: str = "wait"
+    trust_refusals: bool = True
+
+    @classmethod
+    def resolve(cls, **arguments: Any) -> "Settings":
+        """Take each keyword that is missing or None from its RINGLET_* variable, or else its default."""
+        if unknown := arguments.keys() - _READERS.keys():
+            raise TypeError(f"unknown keyword {min(unknown)!r}; the choices are {', '.join(_READERS)}")
+        values = {}
+        for keyword in (field.name for field in fields(cls)):
+            from_text, check = _READERS[keyword]
+            variable = f"RINGLET_{keyword.upper()}"
+            if arguments.get(keyword) is not None:
+                values[keyword] = check(keyword, arguments[keyword])
+            elif text := os.environ.get(variable, "").strip():
+                values[keyword] = check(variable, from_text(variable, text))
+        settings = cls(**values)
+        if not settings.elastic and settings.on_quorum_loss == "fork":
+            raise ValueError("on_quorum_loss='fork' needs elastic=True: a fixed group never drops a member")
+        return settings
+
+    def terms(self) -> Terms:
+        least = self.size or 2
+        fork = self.on_quorum_loss == "fork"
+        return Terms(self.elastic, self.size, least, self.min_size, fork, self.encrypt)
+
+
+def _as_text(variable: str, text: str) -> str:
+    return text
+
+
+def _as_truth(variable: str, text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ValueError(f"{variable} must be 1 or 0, not '{printable(text)}'")
+    return _TRUTH[text.lower()]
+
+
+def _as_number(variable: str, text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        raise ValueError(f"{variable} must be a number, not '{printable(text)}'") from None
+    return int(number) if number.is_integer() else number
+
+
+def _name(label: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{label} must be a string, not {type(value).__name__}; for a size, write size=")
+    if not 0 < len(value) <= MAX_NAME or not value.isprintable():
+        raise ValueError(
+            f"{label} must be 1 to {MAX_NAME} printable characters, not '{printable(value, 60)}'"
+        )
+    return value
+
+
+def _count(label: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{label} must be a whole number, not {printable(repr(value))}")
+    if not 1 <= int(value) <= MAX_MEMBERS:
+        raise ValueError(f"{label} must be from 1 to {MAX_MEMBERS}, the most members in a group, not {value}")
+    return int(value)
+
+
+def _truth(label: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{label} must be True or False, not {printable(repr(value))}")
+    return value
+
+
+def seconds(label: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{label} must be a number of seconds, not {printable(repr(value))}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{label} must be a positive, finite number of seconds, not {value}")
+    return float(value)
+
+
+def _peers(label: str, value: Any) -> tuple[PeerEntry, ...]:
+    try:
+        return parse_peers(value)
+    except ValueError as error:
+        raise ValueError(f"{label}: {error}") from None
+
+
+def _interfaces(label: str, value: object) -> tuple[str, ...]:
+    entries = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    selection = []
+    for entry in entries:
+        if not isinstance(entry, str):
+            raise TypeError(f"{label} takes interface names or addresses, not {type(entry).__name__}")
+        selection += entry.replace(",", " ").split()
+    try:
+        check_selection(selection)
+    except ValueError as error:
+        raise ValueError(f"{label}: {error}") from None
+    return tuple(selection)
+
+
+def _on_quorum_loss(label: str, value: object) -> object:
+    if value not in ("wait", "fork"):
+        raise ValueError(f"{label} must be 'wait' or 'fork', not {printable(repr(value))}")
+    return value
+
+
+_READERS: dict[str, tuple[Callable[[str, str], object], Callable[[str, Any], Any]]] = {
+    "name": (_as_text, _name),
+    "size": (_as_number, _count),
+    "elastic": (_as_truth, _truth),
+    "min_size": (_as_number, _count),
+    "peers": (_as_text, _peers),
+    "interface": (_as_text, _interfaces),
+    "open": (_as_truth, _truth),
+    "encrypt": (_as_truth, _truth),
+    "timeout": (_as_number, seconds),
+    "silence_timeout": (_as_number, seconds),
+    "stall_timeout": (_as_number, seconds),
+    "on_quorum_loss": (_as_text, _on_quorum_loss),
+    "trust_refusals": (_as_truth, _truth),
+}
