@@ -1,0 +1,57 @@
+"""A data loader whose workers can read ahead in an elastic group."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch.utils.data
+
+from ringlet._training.sampler import Sampler
+
+
+class _Forecast:
+    """The batch sampler that torch sees. It is pointed at a new forecast before each iteration."""
+
+    batches: Iterator[list[int]]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.batches
+
+
+class DataLoader:
+    """Loads the batches of a `ringlet.Sampler`: call `next(loader)` once in each step.
+
+    `options` are those of torch's DataLoader, such as `num_workers` and `collate_fn`. Workers read ahead as
+    if the members will stay the same. When they do not, what was read ahead is dropped, so a batch is always
+    the one that `sampler.batch()` names. Outside a step, or twice in one, `next` raises RuntimeError.
+    """
+
+    __module__ = "ringlet.torch"
+
+    def __init__(self, dataset: torch.utils.data.Dataset[Any], sampler: Sampler, **options: Any) -> None:
+        if not isinstance(sampler, Sampler):
+            raise TypeError(f"sampler must be a ringlet.Sampler, not {type(sampler).__name__}.")
+        if not options.get("in_order", True):
+            raise ValueError("in_order=False would give a step another step's batch.")
+        options.setdefault("persistent_workers", options.get("num_workers", 0) > 0)
+        self._sampler = sampler
+        self._wanted = iter(sampler)
+        self._forecast = _Forecast()
+        self._loader = torch.utils.data.DataLoader(dataset, batch_sampler=self._forecast, **options)
+        self._expected: Iterator[list[int]] = iter(())
+        self._loaded: Iterator[Any] = iter(())
+
+    def __iter__(self) -> "DataLoader":
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            if next(self._wanted) != next(self._expected, None):
+                self._forecast.batches, self._expected = itertools.tee(self._sampler._forecast())
+                next(self._expected)
+                self._loaded = iter(self._loader)
+            return next(self._loaded)
+        except BaseException:
+            # After a timeout or an interrupt, it is unknown which batch torch would give next.
+            self._expected = iter(())
+            raise

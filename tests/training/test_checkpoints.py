@@ -1,0 +1,194 @@
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lab import needs_module
+from ringlet import RingletError, Sampler
+from ringlet._dtypes import BFLOAT16
+from ringlet._training.checkpoints import Checkpoints
+from ringlet._training.state import State
+from tests.training.test_state import Box, plain_values
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1"
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return tmp_path / "runs" / "one"
+
+
+def save(checkpoints, step, group="g", epoch=1):
+    state = {"flag": np.ones(3, bool), "w": np.full(4, step), "note": "x"}
+    checkpoints.save(State(state).snapshot(), step=step, group=group, epoch=epoch)
+
+
+def resume(directory):
+    if (newest := Checkpoints(directory).newest()) is None:
+        return None
+    state = {"flag": np.zeros(3, bool), "w": np.full(4, -1), "note": ""}
+    State(state).load(newest[1])
+    assert state["w"].tolist() == [newest[0]] * 4 and state["flag"].all() and state["note"] == "x"
+    return newest[0]
+
+
+def path_of(directory, step):
+    return directory / f"ringlet-step{step:09d}-groupg-epoch1.safetensors"
+
+
+def test_the_last_two_are_kept_and_other_files_left_alone(directory):
+    checkpoints = Checkpoints(directory)
+    assert checkpoints.newest() is None
+    others = {directory / name for name in ("model.safetensors", path_of(directory, 1).name + ".keep")}
+    crashed, in_progress = (directory / f".ringlet-{digit * 16}.partial" for digit in "01")
+    for path in (*others, crashed, in_progress):
+        path.touch()
+    for path in (*others, crashed):
+        os.utime(path, (0, 0))
+    for step in (8, 9, 10, 11):
+        save(checkpoints, step)
+        assert resume(directory) == step
+    assert set(directory.iterdir()) == {path_of(directory, 10), path_of(directory, 11), in_progress, *others}
+
+
+def test_later_steps_neither_displace_a_new_file_nor_are_removed(directory):
+    checkpoints = Checkpoints(directory)
+    for step in (100, 200, 1, 2, 3):
+        save(checkpoints, step)
+    assert set(directory.iterdir()) == {path_of(directory, step) for step in (2, 3, 100, 200)}
+
+
+def test_a_group_name_stays_inside_the_file_name(directory):
+    save(Checkpoints(directory), 1, group="../é" + "x" * 300, epoch=7)
+    (path,) = directory.iterdir()
+    assert path.name.endswith("xxx-epoch7.safetensors") and resume(directory) == 1
+
+
+def test_any_cut_or_changed_byte_is_harmless_or_falls_back(directory, caplog):
+    checkpoints = Checkpoints(directory)
+    save(checkpoints, 1)
+    save(checkpoints, 2)
+    path = path_of(directory, 2)
+    good = path.read_bytes()
+    for at in range(len(good)):
+        path.write_bytes(good[:at])
+        caplog.clear()
+        assert resume(directory) == 1 and path.name in caplog.text
+        path.write_bytes(good[:at] + bytes([good[at] ^ 0x10]) + good[at + 1 :])
+        # Some of the header is only for other programs. `resume` checks what was loaded.
+        assert resume(directory) in ((1,) if at >= len(good) - 35 else (1, 2))
+    path.write_bytes(path_of(directory, 1).read_bytes())
+    assert resume(directory) == 1 and "not the one in its name" in caplog.text
+
+
+def test_a_damaged_file_does_not_count_as_one_to_keep(directory):
+    for step in (1, 2):
+        save(Checkpoints(directory), step)
+    path = path_of(directory, 2)
+    path.write_bytes(path.read_bytes()[:-1] + b"\7")
+    checkpoints = Checkpoints(directory)
+    save(checkpoints, 3)
+    assert path_of(directory, 1).exists()
+    save(checkpoints, 4)
+    assert set(directory.iterdir()) == {path_of(directory, 3), path_of(directory, 4)}
+
+
+def test_a_newer_format_is_neither_skipped_nor_removed(directory):
+    checkpoints = Checkpoints(directory)
+    save(checkpoints, 1)
+    save(checkpoints, 2)
+    path = path_of(directory, 2)
+    path.write_bytes(path.read_bytes().replace(b'"ringlet.format":"1"', b'"ringlet.format":"2"'))
+    with pytest.raises(RingletError, match=rf"{path.name}.*format 2.*pip install --upgrade"):
+        checkpoints.newest()
+    for step in (3, 4, 5):
+        save(checkpoints, step)
+    assert set(directory.iterdir()) == {path_of(directory, step) for step in (2, 4, 5)}
+
+
+def test_members_share_a_directory(directory, caplog):
+    def member(_):
+        checkpoints = Checkpoints(directory)
+        for step in range(15):
+            save(checkpoints, step)
+            assert resume(directory) >= step
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(member, range(3)))
+    assert {path_of(directory, 13), path_of(directory, 14)} == set(directory.iterdir())
+    assert not caplog.text
+
+
+def test_a_write_that_the_kernel_refuses_keeps_the_previous_file(directory):
+    save(Checkpoints(directory), 1)
+    program = """
+import resource, sys, numpy
+from ringlet._training.checkpoints import Checkpoints
+from ringlet._training.state import State
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+Checkpoints(sys.argv[1]).save(State({"w": numpy.ones(10_000)}).snapshot(), step=2, group="g", epoch=1)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program, directory], capture_output=True, text=True, check=True
+    )
+    assert "Could not save the checkpoint of step 2" in done.stderr and "File too large" in done.stderr
+    assert list(directory.iterdir()) == [path_of(directory, 1)] and resume(directory) == 1
+
+
+def test_an_unusable_directory_is_refused_at_the_start_and_survived_later(directory, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    for path in (tmp_path / "file", tmp_path / "file" / "below", ""):
+        with pytest.raises(ValueError, match="checkpoint"):
+            Checkpoints(path)
+    checkpoints = Checkpoints(directory)
+    directory.rmdir()
+    save(checkpoints, 1)
+    assert resume(directory) == 1
+    shutil.rmtree(directory)
+    directory.touch()
+    save(checkpoints, 2)
+    assert "Could not save the checkpoint of step 2" in caplog.text
+
+
+def test_the_safetensors_library_opens_a_checkpoint(directory):
+    needs_module("torch")
+    needs_module("safetensors")
+    import torch
+    from safetensors.torch import load_file
+
+    model = torch.nn.Linear(3, 1).bfloat16()
+    tensors = {
+        "bytes": torch.arange(3, dtype=torch.uint8),
+        "count": torch.tensor(5),
+        "empty": torch.ones(0, 2),
+        "eight": torch.ones(3).to(torch.float8_e4m3fn),
+        "turned": torch.arange(6.0).reshape(2, 3).T,
+    }
+    awkward = {"__metadata__": np.ones(1), "model.bias": np.ones(2), "complex": np.ones(1, complex)}
+    snapshot = State({"model": model, **tensors, **awkward}).snapshot()
+    Checkpoints(directory).save(snapshot, step=1, group="g", epoch=1)
+    loaded = load_file(path_of(directory, 1))
+    assert len(loaded) == 10
+    for name, tensor in (tensors | {"model.weight": model.weight, "model.bias": model.bias}).items():
+        assert loaded[name].dtype == tensor.dtype and loaded[name].tolist() == tensor.tolist()
+    assert Checkpoints(directory).newest()[1].digest() == snapshot.digest()
+
+
+def test_format_1_still_opens(directory):
+    shutil.copytree(FIXTURE, directory)
+    step, snapshot = Checkpoints(directory).newest()
+    state = {
+        "weights": [np.zeros((2, 3), np.float32), np.zeros(1, BFLOAT16), np.zeros((), np.int64)],
+        "plain": Box(),
+        "sampler": Sampler(10, 2, seed=1),
+    }
+    State(state).load(snapshot)
+    assert step == 1200
+    assert [array.tolist() for array in state["weights"]] == [[[0, 1, 2], [3, 4, 5]], [(0x3F80,)], -7]
+    assert repr(state["plain"].contents) == repr(plain_values())
+    assert state["sampler"].state_dict() == {"position": 4, "unused": [(2, 4)], "batch_sizes": {}}
