@@ -64,6 +64,8 @@ class Responder:
                 await self._zeroconf.zeroconf.async_wait_for_start()
                 for reader in self._zeroconf.zeroconf.engine.readers:
                     _Gate(reader.transport, on_packet, on_error)
+                if not self._zeroconf.zeroconf.engine.senders:
+                    raise OSError("no network interface would join its multicast group")
             except BaseException:
                 await self.close(goodbye=False)
                 raise
