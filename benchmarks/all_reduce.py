@@ -33,7 +33,9 @@ _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @list_option("--hosts", "2", click.IntRange(2, 64), "Numbers of hosts.")
 @list_option("--rates", "unshaped", parse_rate, "Link speeds: unshaped, 1gbit, 100mbit...")
 @click.option("--rounds", type=click.IntRange(min=2), default=7, show_default=True)
-@click.option("--pin/--no-pin", default=False, show_default=True, help="Give each host one core.")
+@click.option(
+    "--pin/--no-pin", default=None, help="One core for each host. Default: as suits each contender."
+)
 @click.option("--json", "json_file", type=_FILE, help="Write every sample here.")
 @click.option("--plot", "plot_file", type=_FILE, help="Draw bus bandwidth against size here.")
 def main(contenders, sizes, dtypes, hosts, rates, rounds, pin, json_file, plot_file):
@@ -115,7 +117,7 @@ def _plot(results: list[dict], path: Path) -> None:
     for number, title in enumerate(titles, 1):
         axes = figure.add_subplot(lines, columns, number, title=title, xscale="log", yscale="log")
         case = [record for record in results if _title(record) == title]
-        for colour, name in enumerate(CONTENDERS):
+        for colour, name in enumerate(dict.fromkeys(record["contender"] for record in results)):
             if not (records := sorted((r for r in case if r["contender"] == name), key=lambda r: r["bytes"])):
                 continue
             sizes = [record["bytes"] for record in records]

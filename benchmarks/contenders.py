@@ -32,6 +32,7 @@ class Contender:
     modules: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
     dtypes = tuple(workload.DTYPES)
+    pinned = False  # those that spin are faster with one core each; Gloo, with its threads, is slower
 
     def __init__(self, place: Place):
         self.place = place
@@ -133,8 +134,9 @@ class Gloo(Contender):
 
 class OpenMPI(Contender):
     modules = ("mpi4py",)
-    tools = ("mpirun", "ompi_info")
+    tools = ("mpirun",)
     dtypes = ("float32", "float64", "int32")
+    pinned = True
 
     def __init__(self, place):
         from mpi4py import MPI
@@ -150,6 +152,7 @@ class OpenMPI(Contender):
 
 class MLXRing(Contender):
     modules = ("mlx",)
+    pinned = True
 
     def __init__(self, place):
         import mlx.core as mx
@@ -184,6 +187,7 @@ class Floor(Contender):
     """Each host sends 2(n-1)/n of the array to its neighbour, in one hop, and adds nothing."""
 
     tools = ("cc",)
+    pinned = True
 
     def __init__(self, place):
         super().__init__(place)

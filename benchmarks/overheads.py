@@ -23,7 +23,9 @@ _LABELS = {
 
 @click.command(help=__doc__)
 @click.option("--rounds", type=click.IntRange(min=2), default=15, show_default=True)
-@click.option("--pin/--no-pin", default=False, show_default=True, help="Give each host one core.")
+@click.option(
+    "--pin/--no-pin", default=None, help="One core for each host. Default: as suits each contender."
+)
 def main(rounds, pin):
     harness.enter_private_network()
     with Race(list(dict.fromkeys(name for name, _ in _LABELS)), 2, pin=pin) as race:

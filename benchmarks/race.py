@@ -1,5 +1,6 @@
 """Runs contenders in turn on the same hosts, so that each meets the same noise."""
 
+import itertools
 import json
 import random
 import shlex
@@ -20,6 +21,15 @@ from lab import Host, Lab
 TRIAL_SECONDS = 0.1
 _START_SECONDS = 180
 _LONGEST_TRIAL_SECONDS = 900
+_RING_FROM_256_KIB = """
+1 # collectives
+2 # all-reduce
+1 # communicator sizes
+1 # from this many ranks
+2 # message sizes
+0 0 0 0 # from this many bytes: algorithm (0 the default, 4 the ring), fan-out, segment size
+262144 4 0 0
+"""
 
 
 @dataclass
@@ -99,16 +109,19 @@ class Team:
 
 
 class Race:
-    """`count` hosts on one switch, with every contender started on each. `pin` gives each host one core."""
+    """`count` hosts on one switch, with every contender started on each.
 
-    def __init__(self, names: list[str], count: int, *, pin: bool = False):
+    `pin` gives each host one core, or all of them. By default each contender gets what suits it.
+    """
+
+    def __init__(self, names: list[str], count: int, *, pin: bool | None = None):
         self._lab = Lab()
-        available = cores()
-        self._hosts = [
-            self._lab.hosts(1, core=available[i % len(available)] if pin else None)[0] for i in range(count)
-        ]
+        self._hosts = self._lab.hosts(count)
         self._teams = {}
         for name in names:
+            pinned = CONTENDERS[name].pinned if pin is None else pin
+            for host, core in zip(self._hosts, itertools.cycle(cores())):
+                host.core = core if pinned else None
             self._teams[name] = Team(name, self._hosts, self._lab.directory / name)
             self._teams[name].wait_until_ready()
 
@@ -159,6 +172,11 @@ def _mpirun(hosts: list[Host], directory: Path, crowded: bool) -> list[str]:
         "btl_tcp_if_include": "eth0",
         "mpi_yield_when_idle": int(crowded),
     }
+    if len(hosts) > 2:
+        # Open MPI's own choice can move more bytes than a ring, which is slower when the wire is the limit.
+        rules = directory / "rules"
+        rules.write_text(_RING_FROM_256_KIB)
+        settings |= {"coll_tuned_use_dynamic_rules": 1, "coll_tuned_dynamic_rules_filename": rules}
     command = ["mpirun", "--allow-run-as-root", "--leave-session-attached", "--bind-to", "none"]
     command += ["--host", ",".join(host.address for host in hosts)]
     return command + [word for name, value in settings.items() for word in ("--mca", name, str(value))]
