@@ -63,7 +63,7 @@ enum {
     FORM_KERNELS(X, fp16, 2)        \
     FORM_KERNELS(X, int8, INT8_BLOCKS)   \
     X(select_float32, 6, 0, 0, ONE_SPAN) \
-    X(scatter_float32, ONE_SPAN, 6, 0, 0)
+    X(scatter_float32, ONE_SPAN, 6, 0, ONE_BYTE)
 
 #define PLUS_ONE(name, out, a, b, aux) +1
 enum { KERNEL_COUNT = 0 CATALOGUE(PLUS_ONE) };

@@ -3,8 +3,8 @@
 All arrays are float32, contiguous and writable. `matrix` is rows x columns, `left` is rank x rows and `right`
 is rank x columns.
 
-Every member repeats EXPAND and ORTHONORMALIZE, so those give the same bits in every implementation. The others
-touch one member's data only, and may round differently.
+Every member repeats EXPAND and ORTHONORMALIZE, so those give the same bits in every implementation. The
+others touch one member's data only, and may round differently.
 """
 
 import enum

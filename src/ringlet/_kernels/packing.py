@@ -25,6 +25,10 @@ _NARROW_TYPES = {"bf16": "bfloat16", "fp16": "float16"}
 _LARGEST = np.float32(float.fromhex("0x1.FFFFF0p127"))
 
 
+def packed_bytes(form: str, count: int) -> int:
+    return 2 * count if form in _NARROW_TYPES else count + -(-count // BLOCK) * 4
+
+
 def _in_rows(flat: Array, width: int) -> Array:
     return np.pad(flat, (0, -flat.size % width)).reshape(-1, width)
 

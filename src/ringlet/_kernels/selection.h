@@ -101,6 +101,7 @@ static void scatter_float32(KERNEL_PARAMETERS) {
         memcpy(&index, a + count * 4 + i * 2, 2);
         memcpy(&total, out + (size_t)index * 4, 4);
         total += value;
+        if (!isfinite(total)) aux[0] = 1;
         total = total == total ? total : NAN;
         memcpy(out + (size_t)index * 4, &total, 4);
     }

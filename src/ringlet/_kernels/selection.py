@@ -1,12 +1,12 @@
 """The sparse form of a span of float32 values, and the NumPy twins of the kernels that write and read it.
 
-A span has 65,536 values, so that an index fits in 16 bits. The sparse form of k entries is k float32 values and
-then their k indices, ascending and little-endian. For these kernels `count` is k.
+A span has 65,536 values, so that an index fits in 16 bits. The sparse form of k entries is k float32 values
+and then their k indices, ascending and little-endian. For these kernels `count` is k.
 
-| kind    | effect                                                                                |
-|---------|---------------------------------------------------------------------------------------|
-| select  | moves the k largest magnitudes from the span aux into out, leaving zeros in their place |
-| scatter | adds the entries of a to the span out                                                 |
+| kind    | effect                                                                       |
+|---------|------------------------------------------------------------------------------|
+| select  | moves the k largest magnitudes from the span aux to out, and leaves zeros    |
+| scatter | adds the entries of a to the span out; aux[0] = 1 if a total is not finite   |
 
 NaN ranks above infinity. Of equal magnitudes the first are taken.
 """
@@ -36,8 +36,10 @@ def select(out: Array, a: Array, b: Array, aux: Array, *_: Any) -> None:
     span[indices] = 0
 
 
-def scatter(out: Array, a: Array, *_: Any) -> None:
+def scatter(out: Array, a: Array, b: Array, aux: Array, *_: Any) -> None:
     values, indices = entries(a)
     span = out.view(np.float32)
     np.add.at(span, indices, values)
     span[indices[np.isnan(span[indices])]] = np.nan
+    if not np.isfinite(span[indices]).all():
+        aux[0] = 1

@@ -95,7 +95,7 @@ def _catalogue() -> Iterator[Kernel]:
                 f"unpack_{form}_{name}", (size, packed, 0, _ONE_BYTE), partial(packing.unpack, form, name)
             )
     yield Kernel("select_float32", (6, 0, 0, _ONE_SPAN), selection.select)
-    yield Kernel("scatter_float32", (_ONE_SPAN, 6, 0, 0), selection.scatter)
+    yield Kernel("scatter_float32", (_ONE_SPAN, 6, 0, _ONE_BYTE), selection.scatter)
 
 
 KERNELS = tuple(_catalogue())
@@ -103,7 +103,7 @@ KERNELS = tuple(_catalogue())
 
 def _bytes(size: int, count: int) -> int:
     if size == _INT8_BLOCKS:
-        return count + -(-count // packing.BLOCK) * 4
+        return packing.packed_bytes("int8", count)
     if size == _ONE_SPAN:
         if count > selection.SPAN:
             raise ValueError(f"count is {count}, and a span has only {selection.SPAN} values")

@@ -1,0 +1,108 @@
+"""bf16, fp16 and int8: the plain ring, carrying a small form of every value.
+
+Each hop decodes the partial sum, adds this member's values in float32 and encodes the total. What that
+rounding loses joins the residual of the member that did it. The last hop's bytes go round unchanged. The
+two-host exchange and recursive doubling are not used: they repeat a rounding on several members, so its error
+has no one owner.
+
+`_kernels.packing` describes the forms. With int8 each leaf starts a new block, so that a leaf of small values
+never takes its scale from a neighbour of large ones. fp16 turns a partial result beyond 65504 into infinity.
+
+Cost: the ring's, at 2 bytes a value, or 260 bytes for 256 values with int8.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ringlet import _kernels
+from ringlet._collectives.builder import Builder
+from ringlet._collectives.calls import Spec
+from ringlet._collectives.compression.compressor import FLOAT32, PENDING, Compressor, Placement, place
+from ringlet._collectives.plan import INBOUND, NOTHING, OUTBOUND, RESULT, Merge, Operand
+from ringlet._collectives.ring import ring
+from ringlet._collectives.wire import Wire
+from ringlet._dtypes import Array
+from ringlet._kernels.packing import BLOCK, packed_bytes
+
+# Few enough values to stay in the second-level cache from one kernel to the next.
+VALUES_AT_ONCE = 128 * BLOCK
+
+
+@dataclass(frozen=True)
+class PackedForm:
+    """A `forms.Form` whose unit is one value of the feedback."""
+
+    name: str
+    placement: Placement
+    mean: bool
+
+    @property
+    def units(self) -> int:
+        return self.placement.size
+
+    @property
+    def grain(self) -> int:
+        return BLOCK
+
+    def offset(self, unit: int) -> int:
+        return packed_bytes(self.name, unit)
+
+    def own(self, plan: Builder, start: int, stop: int, slot: Operand) -> Operand:
+        self._encode(plan, OUTBOUND, start, stop, slot, NOTHING)
+        return slot
+
+    def fold(
+        self, plan: Builder, start: int, stop: int, out: Operand, partial: Operand, merge: Merge
+    ) -> None:
+        self._encode(plan, INBOUND, start, stop, out, partial)
+
+    def pair(
+        self,
+        plan: Builder,
+        start: int,
+        stop: int,
+        out: Operand,
+        first: Operand,
+        second: Operand,
+        merge: Merge,
+    ) -> None:
+        raise TypeError("packed values travel only by the ring")
+
+    def _encode(
+        self, plan: Builder, lane: int, start: int, stop: int, out: Operand, partial: Operand
+    ) -> None:
+        add, pack = (_kernels.code(f"{kind}_{self.name}", FLOAT32) for kind in ("add", "pack"))
+        for low in range(start, stop, VALUES_AT_ONCE):
+            count = min(VALUES_AT_ONCE, stop - low)
+            values, offset = PENDING + 4 * low, self.offset(low - start)
+            self.placement.stage(plan, lane, low, low + count, self.mean)
+            if partial != NOTHING:
+                plan.kernel(lane, add, count, values, partial + offset, values)
+            plan.kernel(lane, pack, count, out + offset, values, aux=values)
+
+
+def reduce_packed(plan: Builder, form: PackedForm) -> None:
+    if plan.place.size == 1:
+        form.own(plan, 0, form.units, RESULT)
+    else:
+        ring(plan, form)
+
+
+class Packed(Compressor):
+    def __init__(self, specs: tuple[Spec, ...], name: str) -> None:
+        self._name = name
+        self._placement = place(specs, BLOCK if name == "int8" else 1)
+        self._unpack = [_kernels.code(f"unpack_{name}", dtype) for _, dtype in specs]
+        super().__init__(self._placement.size)
+
+    def run(self, wire: Wire, sources: Sequence[Array], weights: Sequence[float] | None) -> int:
+        form = PackedForm(self._name, self._placement, weights is not None)
+        return wire.run(wire.plan(reduce_packed, form), sources, self.extras(), weights)
+
+    def decode(self, result: memoryview, outputs: Sequence[Array]) -> bool:
+        special = bytearray(1)
+        for leaf, code, output in zip(self._placement.leaves, self._unpack, outputs, strict=True):
+            _kernels.run(
+                code, output, result[packed_bytes(self._name, leaf.start) :], None, special, leaf.size
+            )
+        return not special[0]
