@@ -56,8 +56,8 @@ def _sort(layout: Layout, specs: tuple[Spec, ...], op: str, *details: str) -> _S
         # Integers may come along in a tree, but alone they leave nothing to compress.
         if specs[leaf][1].kind not in "biu" or not floats:
             raise TypeError(
-                f"cannot compress {printable(call.leaves[leaf])}: convert it to float16, bfloat16, float32 or
-                " "float64 in this machine's byte order, or leave out compression="
+                f"cannot compress {printable(call.leaves[leaf])}: convert it to float16, bfloat16, float32 "
+                "or float64 in this machine's byte order, or leave out compression="
             )
     form, order = arrange(tuple(specs[leaf] for leaf in exact), op)
     exact = [exact[index] for index in order] or exact
