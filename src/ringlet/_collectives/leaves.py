@@ -64,8 +64,9 @@ def scatter_with_numpy(flat: memoryview, targets: Sequence[Array]) -> None:
         np.frombuffer(flat, np.uint8, leaf.size, start).reshape(leaf.shape)
         for leaf, start in zip(leaves, starts, strict=False)
     ]
+    assign: Callable[..., None] = operator.setitem
     # No bytecode runs during this call, so no signal handler does.
-    deque(map(operator.setitem, leaves, repeat(...), values), maxlen=0)
+    deque(map(assign, leaves, repeat(...), values), maxlen=0)
 
 
 scatter: Callable[[memoryview, Sequence[Array]], None] = getattr(

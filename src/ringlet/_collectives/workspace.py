@@ -46,7 +46,7 @@ class Workspace:
     def _empty(self) -> None:
         self._memory = anonymous_memory(0)
         self._result = memoryview(self._memory)
-        self._staging = memoryview(bytearray())
+        self._staging: memoryview = memoryview(bytearray())
         self._used = 0
 
     def _grow(self, nbytes: int) -> None:
