@@ -21,7 +21,6 @@ __all__ = ["Discovery", "Sighting"]
 log = logging.getLogger("ringlet")
 
 _HEADER_SIZE = 12
-_MAX_PACKET = 9000  # RFC 6762, section 17
 _IS_RESPONSE = 0x80  # in the header's third byte
 _TYPE_PTR, _CLASS_IN = 12, 1
 _REPEAT_AFTER = 0.5  # seconds within which the same answer, or the same question, is not worth handling
@@ -171,7 +170,7 @@ class Discovery:
     def _on_packet(self, version: int, packet: bytes, source: str, answer: Callable[[], None]) -> None:
         over_loopback = source.startswith("127.") or source == "::1"
         allowed = any(address.loopback == over_loopback for address in self._local)
-        if self._closed or not allowed or not _HEADER_SIZE < len(packet) <= _MAX_PACKET:
+        if self._closed or not allowed or len(packet) <= _HEADER_SIZE:
             return
         if not over_loopback and source not in self._own_ips:
             self.heard_others = True
@@ -211,7 +210,7 @@ class Discovery:
         """Answer in rounds, further apart in a crowd: each of n nodes reads all n answers of a round."""
         waiting, self._waiting, self._pause = self._waiting, {}, None
         if waiting:
-            pause = min(1.0, 0.05 + 0.02 * len(self._directory))
+            pause = min(2.0, 0.05 + len(self._directory) ** 2 / 2000)
             self._pause = asyncio.get_running_loop().call_later(pause, self._answer_waiting)
         for answer in waiting.values():
             answer()

@@ -19,6 +19,7 @@ from ringlet._network import platform, sockets
 from ringlet._network.interfaces import LocalAddress
 
 MDNS_PORT = 5353
+_MAX_PACKET = 9000  # RFC 6762, section 17
 
 # Takes a packet and the host that sent it, and a function that has zeroconf answer the packet.
 OnPacket = Callable[[bytes, str, Callable[[], None]], None]
@@ -31,12 +32,15 @@ class _Gate(asyncio.DatagramProtocol):
         self._on_packet, self._on_error = on_packet, on_error
         platform.hear_only_joined_groups(self._sock)
         transport.set_protocol(self)
+        transport.max_size = _MAX_PACKET + 1  # asyncio would allocate 256 KiB for each packet
         sockets.track(self)
 
     def fileno(self) -> int:
         return int(self._sock.fileno())
 
     def datagram_received(self, data: bytes, addr: tuple[Any, ...]) -> None:
+        if len(data) > _MAX_PACKET:
+            return
         source = addr[0].partition("%")[0].removeprefix("::ffff:")
         self._on_packet(data, source, lambda: self._zeroconf.datagram_received(data, addr))
 
