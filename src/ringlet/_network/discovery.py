@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from zeroconf import DNSOutgoing, DNSQuestion, ServiceInfo  # type: ignore[attr-defined]
+from zeroconf import DNSOutgoing, DNSQuestion, ServiceInfo
 
 from ringlet._network import platform
 from ringlet._network.interfaces import LocalAddress, local_addresses
