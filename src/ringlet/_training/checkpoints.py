@@ -50,7 +50,7 @@ class Checkpoints:
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
             if not os.access(self._directory, os.R_OK | os.W_OK | os.X_OK):
-                raise PermissionError("this user may not both read it and write to it")
+                raise PermissionError("it is read-only, or this user lacks permission")
         except OSError as error:
             raise ValueError(f"Cannot keep checkpoints in {_shown(self._directory)}: {error}.") from None
 

@@ -73,7 +73,7 @@ class Restore:
         holder = stateful(live)
         if holder is None:
             raise MismatchError(f"{entry_name(keys)} is an object in the state to load, and is none here.")
-        state = self.into(holder.read(), saved.state, keys, in_object=True)
+        state = self.into(holder.pattern(), saved.state, keys, in_object=True)
         try:
             holder.write(state)
         except (KeyError, RuntimeError, TypeError, ValueError) as error:

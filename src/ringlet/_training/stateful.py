@@ -34,6 +34,10 @@ class Stateful:
         """The part of the state that is meant to be equal on all members."""
         return self.read()
 
+    def pattern(self) -> Any:
+        """What a state to load takes its container types and devices from. Other tensors go on the CPU."""
+        return self.read()
+
     def facts(self, state: Any) -> dict[str, str]:
         """What never changes in training, given what `read` returned. Names continue the object's path."""
         if hasattr(self.owner, "_ringlet_facts"):
@@ -59,6 +63,10 @@ class _TorchModule(Stateful):
         return {
             name: value for name, value in state.items() if name not in names and id(value) not in buffers
         }
+
+    def pattern(self) -> Any:
+        # The module copies into its own tensors, and the GPU may have no room for a second set.
+        return {name: value for name, value in self.read().items() if "_extra_state" in name}
 
     def facts(self, state: Any) -> dict[str, str]:
         return _array_facts({name: value for name, value in state.items() if "_extra_state" not in name})
