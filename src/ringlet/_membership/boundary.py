@@ -29,6 +29,8 @@ class Boundary:
         self._offers: dict[str, float] = {}
         # For a candidate or a rival group: the boundaries wasted on it, and when to try again.
         self._delays: dict[str, tuple[int, float]] = {}
+        # The rivals' boundaries, by group and epoch, that the last one here overlapped to no effect.
+        self._compared: set[tuple[str, int]] = set()
 
     def extend(self, candidate: str, seconds: float) -> None:
         """The transfer to `candidate` has made progress, so allow it `seconds` more."""
@@ -49,7 +51,7 @@ class Boundary:
         candidates = [peer for peer, s in outsiders.items() if s.wants == view.group and self._is_due(peer)]
         candidates = sorted(candidates)[: MAX_MEMBERS - len(view.members)]
         rivals = [status for status in outsiders.values() if self._is_rival(status, schema)]
-        self.flag = bool(candidates) or any(s.parked is not None or self._is_due(s.group) for s in rivals)
+        self.flag = bool(candidates) or any(map(self._is_worth_a_stop, rivals))
         if (
             membership.frozen
             or membership.parked is None
@@ -76,10 +78,18 @@ class Boundary:
         fits = len(status.members) + len(self._membership.view.members) <= MAX_MEMBERS
         return fits and all(map(self._context.liveness.up, status.members))
 
+    def _is_worth_a_stop(self, rival: Status) -> bool:
+        waiting = rival.parked is not None and (rival.group, rival.epoch) not in self._compared
+        return waiting or self._is_due(rival.group)
+
     def _must_yield(self, step: int, rivals: list[Status]) -> bool:
-        """Both groups cannot yield: keys only grow, so a key that was heard can only be too low."""
-        key = (step, self._membership.view.group)
-        return any(rival.parked is not None and (rival.parked, rival.group) > key for rival in rivals)
+        """Both groups cannot yield: keys only grow, so a key that was heard can only be too low.
+
+        The epoch keeps the key growing when a fork changes the group id.
+        """
+        view = self._membership.view
+        key = (step, view.epoch, view.group)
+        return any(s.parked is not None and (s.parked, s.epoch, s.group) > key for s in rivals)
 
     def _awaits(self, rivals: list[Status], since: float) -> bool:
         """Stay parked for a while, until each rival has parked and compared, or has become candidates."""
@@ -111,6 +121,7 @@ class Boundary:
             # Whoever the next view does not take in is tried again later, not at every step.
             for key in {rival.group for rival in rivals} | self._offers.keys():
                 self._put_off(key)
+            self._compared = {(rival.group, rival.epoch) for rival in rivals if rival.parked is not None}
             self.flag = False
             membership.freeze()
 

@@ -35,8 +35,18 @@ class Candidacy:
 
     def advance(self, schema: str) -> None:
         running = [status for status in self._context.statuses.values() if self._is_running(status)]
+        # A group that may be admitting this node counts on its vote, so it is not left for another.
+        awaited = self.loaded and (self.loaded.group, self.loaded.step)
         self.target = max(
-            running, key=lambda s: (s.schema == schema, bool(s.schema), s.group, s.epoch), default=None
+            running,
+            key=lambda s: (
+                (s.group, s.parked) == awaited,
+                s.schema == schema,
+                bool(s.schema),
+                s.group,
+                s.epoch,
+            ),
+            default=None,
         )
 
     def receive(self, sender: str, offer: Offer) -> None:
@@ -48,11 +58,12 @@ class Candidacy:
     def take_offer(self) -> tuple[str, Offer] | None:
         """The driver is about to overwrite the state, so what was loaded before no longer counts."""
         offer, self.offer = self.offer, None
-        if offer and offer[1] == self.loaded:
+        if offer is None or self.target is None or offer[1].group != self.target.group:
+            return None
+        if offer[1] == self.loaded:
             self._say_ready(offer[1])
             return None
-        if offer:
-            self.loaded = None
+        self.loaded = None
         return offer
 
     def load(self, offer: Offer) -> None:
@@ -62,7 +73,7 @@ class Candidacy:
     def is_admitted_by(self, view: View) -> bool:
         if self.loaded is None or self._context.me not in view.joined:
             return False
-        return (view.group, max(view.done)) == (self.loaded.group, self.loaded.done)
+        return (view.group, max(view.done, default=0)) == (self.loaded.group, self.loaded.done)
 
     def _is_running(self, status: Status) -> bool:
         if not status.members or status.terms is None or self._terms.conflict(status.terms):

@@ -56,10 +56,12 @@ class Core:
         self.first_step: int | None = None
 
         self._former: View | None = None
+        # For each group, the last epoch that this node has left or called itself absent from.
+        self._spent: dict[str, int] = {}
         self._admitted_at = 0.0
         self._rejoin_delay = 0.0
         # Messages that overtook the view, or the subgroup, that they belong to.
-        self._early: deque[tuple[str, Message]] = deque(maxlen=MAX_EARLY_MESSAGES)
+        self._early: deque[tuple[str, GroupMessage]] = deque(maxlen=MAX_EARLY_MESSAGES)
         self._status = Status()
 
     # What the application does.
@@ -140,8 +142,9 @@ class Core:
         match message:
             case Ping():
                 self.context.send([sender], Pong())
-            case Status():
+            case Status() if self.liveness.up(sender):
                 self.context.statuses[sender] = message
+                self._compare(sender, message)
             case Pledge() if self.founding:
                 self.founding.receive(sender, message)
             case Offer() if self.candidacy:
@@ -153,6 +156,16 @@ class Core:
                     self.context.send([sender], Decided(view))
             case GroupMessage():
                 self._route(sender, message)
+
+    def _compare(self, sender: str, status: Status) -> None:
+        """A fellow member that has moved on owes no answer in this epoch, so ask where it has gone."""
+        membership = self.membership
+        if membership is None or sender not in membership.others:
+            return
+        if status.group != membership.view.group:
+            self.context.send([sender], Decided(membership.view))
+        elif status.epoch > membership.view.epoch:
+            self.context.send([sender], Behind(status.group))
 
     def _last_view(self, group: str) -> View | None:
         views = [m.view for m in (self.membership, self.subgroups.get(group)) if m] + [self._former]
@@ -167,30 +180,40 @@ class Core:
             self.context.send([sender], Decided(known))
         elif not isinstance(message, Absent):
             self._early.append((sender, message))
-            if membership or SUBGROUP not in message.group:
+            if known or SUBGROUP not in message.group:
                 self.context.send([sender], Behind(message.group))
 
     def _learn(self, sender: str, view: View) -> None:
         me = self.context.me
-        membership = self._find(view.group)
-        if membership is None and (parent := self._find(view.parent)) and me in view.members:
+        membership, known = self._find(view.group), self._last_view(view.group)
+        fresh = view.epoch > self._spent.get(view.group, -1)
+        if (
+            membership is None
+            and (parent := self._find(view.parent))
+            and (me in view.members or sender == me)
+        ):
             # Only the fork that this member promised to in its present epoch holds its true report.
-            membership = parent if parent.frozen and view.epoch == parent.view.epoch + 1 else None
+            membership = parent if fresh and parent.frozen and view.epoch == parent.view.epoch + 1 else None
         if membership:
             if view.epoch > membership.view.epoch:
+                if view.group != membership.view.group:
+                    self._spend(membership.view)
                 membership.install(view)
                 self._replay()
         elif self.founding and self.founding.pledge and self.founding.pledge[1] == view.group:
-            if view.epoch == 0 and me in view.members:
+            if fresh and view.epoch == 0 and me in view.members:
                 self._enter(view, None)
             else:
                 self.founding.pledge = None
-        elif self.candidacy and self.candidacy.loaded and self.candidacy.is_admitted_by(view):
+        elif fresh and self.candidacy and self.candidacy.loaded and self.candidacy.is_admitted_by(view):
             self._enter(view, self.candidacy.loaded.step)
-        elif me in view.members and SUBGROUP not in view.group:
-            known = self._last_view(view.group)
+        elif me in view.members and (known or SUBGROUP not in view.group):
+            self._spend(view)
             stale = known is not None and known.epoch > view.epoch
             self.context.send([sender], Decided(known) if known and stale else Absent(view.group, view.epoch))
+
+    def _spend(self, view: View) -> None:
+        self._spent[view.group] = max(view.epoch, self._spent.get(view.group, -1))
 
     def _enter(self, view: View, step: int | None) -> None:
         assert self.terms is not None
@@ -206,7 +229,6 @@ class Core:
         early = list(self._early)
         self._early.clear()
         for sender, message in early:
-            assert isinstance(message, GroupMessage)
             membership = self._find(message.group)
             if membership and not isinstance(message, EpochMessage):
                 membership.receive(sender, message)
@@ -229,6 +251,7 @@ class Core:
 
     def _exit(self, membership: Membership, ending: Ending) -> None:
         self._former = membership.view
+        self._spend(membership.view)
         self.membership = self.boundary = self.terms = None
         if ending is Ending.DISSOLVED:
             self.seek(membership.terms)

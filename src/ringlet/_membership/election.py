@@ -75,11 +75,10 @@ class Election:
             case Prepare(ballot=ballot) | Accept(ballot=ballot) if ballot < self.promised:
                 self._context.send([sender], Nack(group, epoch, self.promised))
             case Prepare():
-                self._note(message.ballot)
-                self.promised, self._promise_owed = message.ballot, True
+                self._follow(message.ballot)
+                self._promise_owed = True
             case Accept():
-                self._note(message.ballot)
-                self.promised, self._promise_owed = message.ballot, False
+                self._follow(message.ballot)
                 self.accepted = (message.ballot, message.view)
                 self._context.send([sender], Accepted(group, epoch, message.ballot))
             case Nack():
@@ -109,6 +108,13 @@ class Election:
             self._decide(self._request.view)
         elif self._all_answered(self._votes, voter):
             self._retreat()
+
+    def _follow(self, ballot: Ballot) -> None:
+        if self._promise_owed and ballot > self.promised:
+            # Its proposer may have no link to the new one, and would wait for the answer for ever.
+            self._context.send([self.promised[1]], Nack(self._view.group, self._view.epoch, ballot))
+        self._note(ballot)
+        self.promised, self._promise_owed = ballot, False
 
     def _note(self, ballot: Ballot) -> None:
         if ballot >= self._highest:

@@ -58,6 +58,7 @@ class Founding:
     def link_up(self, peer: str) -> None:
         if self.pledge and self.pledge[0] == peer:
             self._context.send([peer], Pledge(self.pledge[1]))
+        self._complained = ""
 
     def advance(self, *, may_found: bool) -> None:
         """A pledge is kept even when this node `may_found` no more, as the view may be on its way."""

@@ -6,6 +6,7 @@ like a stopped process, which is why the second limit is the long one.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 PROBE_INTERVAL = 2.0
@@ -19,6 +20,8 @@ class _Peer:
     # Since when an answer from the process is overdue: its link is down, or a ping is outstanding.
     overdue: float | None = None
     probed: float = -math.inf
+    # When its link last returned from a silence.
+    returned: float = -math.inf
     # How it died, if it has.
     death: str = ""
 
@@ -37,7 +40,8 @@ class Liveness:
 
     def link_up(self, peer: str) -> None:
         if not self.dead(peer):
-            self._peers[peer] = _Peer(True, self.now)
+            returned = self.now if self.silent(peer) else self._peer(peer).returned
+            self._peers[peer] = _Peer(True, self.now, returned=returned)
 
     def link_down(self, peer: str, silent_for: float) -> None:
         state = self._peer(peer)
@@ -89,6 +93,10 @@ class Liveness:
     def silent(self, peer: str) -> bool:
         state = self._peer(peer)
         return not state.up and self.now - state.contact >= self.silence
+
+    def healing(self, peers: Iterable[str]) -> bool:
+        """Whether one of `peers` is just back from a silence, so that more may follow."""
+        return any(self.now - self._peer(peer).returned < self.silence / 2 for peer in peers)
 
     def suspected(self, peer: str) -> bool:
         return self.quiet_for(peer) >= self.stall or self.silent(peer)

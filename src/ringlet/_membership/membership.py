@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ringlet._membership.actions import Ended, Ending, Installed, Warn
 from ringlet._membership.context import Context
+from ringlet._membership.departures import Departures
 from ringlet._membership.election import Election
 from ringlet._membership.messages import (
     Absent,
@@ -23,11 +24,10 @@ from ringlet._membership.messages import (
     Report,
 )
 from ringlet._membership.quorum import is_quorum
+from ringlet._membership.strikes import Strikes
 from ringlet._membership.succession import DISSOLVED, next_view
 from ringlet._membership.view import Call, Terms, View
 
-# A data link is bad once it has failed this often, and for the silence limit, with no operation completed.
-STRIKES = 3
 # An election that takes longer than this pings the members that it waits for.
 PROBE_AFTER = 1.0
 
@@ -48,25 +48,29 @@ class Membership:
         # The step that this member waits before, and the view that ended its last wait.
         self.parked: int | None = None
         self.released = view
-        self.yielding = False
         self.ready: dict[str, Ready] = {}
 
-        self.leaving = False
-        # The members that announced their leave, each with its last operation.
-        self.leavers: dict[str, int] = {}
-        self._owed_ok: set[str] = set()
-        self._let_go: set[str] = set()
-
-        # For each failing data link: how often, since when, and how.
-        self._strikes: dict[str, tuple[int, float, str]] = {}
+        self._departures = Departures(context)
+        self._strikes = Strikes(context.liveness.silence)
         self._warned: set[str] = set()
         self._begin_epoch(view)
+
+    @property
+    def leaving(self) -> bool:
+        return self._departures.leaving
+
+    @property
+    def leavers(self) -> dict[str, int]:
+        """The members that announced their leave, each with its last operation."""
+        return self._departures.leavers
 
     def _begin_epoch(self, view: View) -> None:
         self.view = view
         self.others = tuple(member for member in view.members if member != self._context.me)
         self.frozen = False
         self.mismatch_suspected = False
+        # At the leader: it has heard of a group that is further on than this epoch's boundary.
+        self.yielding = False
         # At the leader: the members that have parked.
         self.parked_members: set[str] = set()
         self._election: Election | None = None
@@ -82,10 +86,8 @@ class Membership:
         if self.frozen or epoch != self.view.epoch:
             return False
         self.done = number
-        if self._strikes:
-            self._strikes.clear()
-        if self._owed_ok:
-            self._let_leavers_go()
+        self._strikes.clear()
+        self._departures.let_go(self.view.group, number)
         return True
 
     def park(self, step: int) -> None:
@@ -94,14 +96,13 @@ class Membership:
 
     def leave(self) -> None:
         if not self.leaving and not self.ended:
-            self.leaving = True
-            self._context.send(self.others, Leave(self.view.group, self.done))
+            self._departures.leaving = True
+            self._departures.announce(self.others, self.view.group, self.done)
 
     def link_failed(self, peer: str, how: str) -> None:
         """A data link of this epoch broke, stalled or would not open."""
         if not self.frozen:
-            count, since, _ = self._strikes.get(peer, (0, self._context.now, ""))
-            self._strikes[peer] = (count + 1, since, how)
+            self._strikes.add(peer, how, self._context.now)
             self.freeze()
 
     def freeze(self, *, mismatch: bool = False) -> None:
@@ -120,13 +121,10 @@ class Membership:
         elif sender not in self.view.members:
             return
         match message:
-            case Leave():
-                self.leavers[sender] = message.done
-                self._owed_ok.add(sender)
-                self._let_leavers_go()
-            case LeaveOk():
-                self._let_go.add(sender)
-            case Broken():
+            case Leave() | LeaveOk():
+                self._departures.receive(sender, message)
+                self._departures.let_go(self.view.group, self.done)
+            case Broken() if not self.terms.elastic:
                 self._end(Ending.BROKEN, message.reason)
             case Parked():
                 self.parked_members.add(sender)
@@ -149,8 +147,7 @@ class Membership:
         if self._election:
             self._announce_freeze((peer,))
             self._election.link_up(peer)
-        if self.leaving:
-            self._context.send([peer], Leave(self.view.group, self.done))
+        self._departures.announce([peer], self.view.group, self.done)
 
     def link_down(self, peer: str) -> None:
         if peer in self.others and not self._has_left(peer):
@@ -172,13 +169,14 @@ class Membership:
             self.done += 1
             self.mismatches[self.done] = view.mismatch
         if view.release:
-            self.parked, self.released, self.yielding = None, view, False
+            self.parked, self.released = None, view
             self.ready.clear()
-        self._strikes = {peer: strike for peer, strike in self._strikes.items() if peer in view.members}
-        self.leavers = {peer: done for peer, done in self.leavers.items() if peer in view.members}
+        self._strikes.keep_only(view.members)
+        self._departures.keep_only(view)
         self._warned &= set(view.members)
         self._begin_epoch(view)
-        self._let_leavers_go()
+        self._departures.let_go(view.group, self.done)
+        self._departures.announce(self.others, view.group, self.done)
         if self.parked is not None:
             self.park(self.parked)
 
@@ -221,7 +219,7 @@ class Membership:
 
     def report(self) -> Report | None:
         excused = self.excused()
-        if not self._links_settled(excused):
+        if not self._links_settled(excused) or not self._strikes.may_retry(self._context.now):
             return None
         return Report(
             self.done,
@@ -230,7 +228,7 @@ class Membership:
             leaving=self.leaving and self.terms.elastic,
             yielding=self.yielding,
             encrypt=self.terms.encrypt,
-            bad=tuple(sorted(excused.union(self._bad_links()))) if self.terms.elastic else (),
+            bad=tuple(sorted(excused.union(self._strikes.bad()))) if self.terms.elastic else (),
         )
 
     def may_propose(self) -> bool:
@@ -238,13 +236,15 @@ class Membership:
         return self._links_settled(excused) and (self.terms.fork or self._has_quorum_without(excused))
 
     def propose(self, reports: dict[str, Report]) -> View:
-        gone = self.gone()
-        reports = {member: report for member, report in reports.items() if member not in gone}
+        if self.terms.elastic:
+            gone = self.gone()
+            reports = {member: report for member, report in reports.items() if member not in gone}
+        waiting = {peer for peer, status in self._context.statuses.items() if status.wants == self.view.group}
         return next_view(
             self.view,
             reports,
             missing={member: self._trouble(member) for member in self.others if member not in reports},
-            ready={peer: claim for peer, claim in self.ready.items() if self._context.liveness.up(peer)},
+            ready={peer: claim for peer, claim in self.ready.items() if peer in waiting},
             min_size=self.terms.min_size,
             arrange=self._context.arrange,
             name=self._context.name,
@@ -276,17 +276,14 @@ class Membership:
             self._context.actions.append(self.ended)
 
     def _links_settled(self, excused: set[str]) -> bool:
-        return all(peer in excused or self._context.liveness.up(peer) for peer in self.others)
+        liveness = self._context.liveness
+        down = [peer for peer in self.others if not liveness.up(peer)]
+        # When a cut heals the links return one by one. The first quorum must not evict the rest.
+        return (self.gone() if liveness.healing(self.others) else excused).issuperset(down)
 
     def _has_quorum_without(self, excused: set[str]) -> bool:
         members = self.view.members
         return is_quorum(members, [member for member in members if member not in excused], self.gone())
-
-    def _bad_links(self) -> dict[str, str]:
-        oldest = self._context.now - self._context.liveness.silence
-        return {
-            peer: how for peer, (n, since, how) in self._strikes.items() if n >= STRIKES and since <= oldest
-        }
 
     def _trouble(self, peer: str) -> str:
         if peer in self.leavers:
@@ -301,14 +298,8 @@ class Membership:
         """In a fixed group: it owes this member nothing, and every later operation raises."""
         return not self.terms.elastic and self.leavers.get(peer, self.done + 1) <= self.done
 
-    def _let_leavers_go(self) -> None:
-        served = sorted(peer for peer in self._owed_ok if self.leavers.get(peer, 0) <= self.done)
-        self._owed_ok.difference_update(served)
-        self._context.send(served, LeaveOk(self.view.group))
-
     def _nobody_needs_me(self) -> bool:
-        content = self._let_go | self.gone() | self.leavers.keys()
-        return all(peer in content or self._context.liveness.suspected(peer) for peer in self.others)
+        return not any(map(self._departures.is_needed_by, set(self.others) - self.gone()))
 
     def _warn_of_silence(self) -> None:
         liveness = self._context.liveness
@@ -329,7 +320,7 @@ class Membership:
         present = [peer for peer in self.others if not self._has_left(peer)]
         lost = [peer for peer in present if peer in gone or liveness.quiet_for(peer) >= liveness.stall]
         reasons = [f"{name(peer)} {self._trouble(peer)}" for peer in lost]
-        for peer, how in self._bad_links().items():
+        for peer, how in self._strikes.bad().items():
             reasons.append(f"the data link between {name(self._context.me)} and {name(peer)} fails: {how}")
         if reasons:
             self._context.send(self.others, Broken(self.view.group, reasons[0]))

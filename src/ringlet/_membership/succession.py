@@ -84,7 +84,9 @@ def _joiners(view: View, kept: Mapping[str, Report], ready: Mapping[str, Ready])
     joiners: dict[str, Ready] = {}
     for candidate, claim in sorted(ready.items()):
         fits = candidate not in view.members and len(kept) + len(joiners) < MAX_MEMBERS
-        if fits and claim.done == done and set(claim.reach).issuperset([*kept, *joiners]):
+        # Of two candidates, the one that was ready first may have had no link to the other yet.
+        linked = all(other in claim.reach or candidate in joiners[other].reach for other in joiners)
+        if fits and linked and claim.done == done and set(claim.reach).issuperset(kept):
             joiners[candidate] = claim
     return joiners
 
