@@ -5,11 +5,14 @@ import mmap
 import threading
 
 _PIECE = 8 << 20
+# Large arrays start a few bytes into a page. Copying to one from the very start of a page takes a slow path of
+# AMD's `rep movsb`, up to 15 times slower, so RESULT starts in the middle of a page.
+_SKEW = 2048
 
 
-def anonymous_memory(nbytes: int) -> mmap.mmap:
+def _anonymous_memory(nbytes: int) -> mmap.mmap:
     """Page-aligned memory that costs nothing until it is touched."""
-    return mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
 
 
 class Workspace:
@@ -28,7 +31,7 @@ class Workspace:
     def staging(self, nbytes: int) -> memoryview:
         """At least `nbytes`, with no particular contents."""
         if nbytes > len(self._staging):
-            self._staging = memoryview(anonymous_memory(nbytes))
+            self._staging = memoryview(_anonymous_memory(nbytes))
         return self._staging
 
     def read(self, offset: int, nbytes: int) -> bytes:
@@ -44,32 +47,32 @@ class Workspace:
             self._empty()
 
     def _empty(self) -> None:
-        self._memory = anonymous_memory(0)
-        self._result = memoryview(self._memory)
+        self._memory = _anonymous_memory(_SKEW)
+        self._result = memoryview(self._memory)[_SKEW:]
         self._staging: memoryview = memoryview(bytearray())
         self._used = 0
 
     def _grow(self, nbytes: int) -> None:
         with self._lock:
             if nbytes > len(self._result):
-                memory = anonymous_memory(max(nbytes, 2 * len(self._result)))
+                memory = _anonymous_memory(_SKEW + max(nbytes, 2 * len(self._result)))
                 if nbytes >= _PIECE and hasattr(mmap, "MADV_HUGEPAGE"):
                     with contextlib.suppress(OSError):  # a kernel without huge pages
                         memory.madvise(mmap.MADV_HUGEPAGE)
                 # Ctrl-C must not leave half of the result in each buffer, so an interrupted move is finished.
-                pieces = list(range(0, self._used, _PIECE))
+                pieces = list(range(0, _SKEW + self._used, _PIECE))
                 try:
                     self._move(pieces, memory)
                 finally:
                     self._move(pieces, memory)
-                    self._memory, self._result = memory, memoryview(memory)
+                    self._memory, self._result = memory, memoryview(memory)[_SKEW:]
             self._used = nbytes
 
     def _move(self, pieces: list[int], memory: mmap.mmap) -> None:
         """Release each piece as soon as it is copied, so that the result is never resident twice."""
         while pieces:
             start = pieces[-1]
-            stop = min(start + _PIECE, self._used)
-            memory[start:stop] = self._result[start:stop]
+            stop = min(start + _PIECE, _SKEW + self._used)
+            memory[start:stop] = memoryview(self._memory)[start:stop]
             pieces.pop()
             self._memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
