@@ -21,10 +21,15 @@ native = Extension(
     depends=files("**/*.h"),
     include_dirs=[(PACKAGE / "_kernels").as_posix()],
     define_macros=macros,
+    libraries=["m"],
     # Members must get the same bits on any processor, so no arithmetic is fused or reordered.
     extra_compile_args=["-O3", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=hidden"],
     py_limited_api=True,
     optional=True,
 )
 
-setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(
+    ext_modules=[native],
+    exclude_package_data={"": ["*.c", "*.h"]},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

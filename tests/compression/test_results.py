@@ -6,9 +6,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from ringlet import _kernels
 from ringlet._collectives import SignatureDiffers, all_reduce
 from ringlet._collectives.compression import Compression
 from ringlet._dtypes import BFLOAT16
+from ringlet._kernels import twin
 from tests.collectives.harness import Cluster
 from tests.compression.members import (
     METHODS,
@@ -112,6 +114,24 @@ def test_a_tree_of_every_type_and_stride(method):
         if leaves[0].dtype != bool:
             np.testing.assert_allclose(as_float64(leaves[0]), wanted, atol=0.15)
     assert [trees[0][leaf].tolist() for leaf in (0, 4)] == [[3 * 2**60 + 3], [True, False]]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_numpy_twin_gets_the_same_results(method, monkeypatch):
+    def two_steps(**options):
+        compressions = fresh(method, 3)
+        with Cluster(3, **options) as cluster:
+            return [
+                reduce(cluster, compressions, gradients(step, 3, (300, 301)), "mean") for step in range(2)
+            ]
+
+    wanted = two_steps()
+    monkeypatch.setattr(_kernels, "native", None)
+    monkeypatch.setattr(_kernels, "run", twin.run)
+    # PowerSGD's local products may round differently. What members repeat may not, and has its own tests.
+    np.testing.assert_allclose(
+        two_steps(executors=["python"]), wanted, rtol=0, atol=1e-4 * (method == "powersgd")
+    )
 
 
 def test_int8_gives_each_leaf_its_own_scale():

@@ -1,7 +1,8 @@
 /* Runs the kernel calls that arrive on standard input, with flush-to-zero on, and prints what they wrote.
  *
- * A call is eight 64-bit numbers, then its operands: the code (-1 - step for a low-rank product), the count or the
- * rows, the columns, the rank, and the four lengths. A product takes its matrix as out, right as a, left as aux. */
+ * A call is eight 64-bit numbers, then its operands: the code (-1 - step for a low-rank product), the count
+ * or the rows, the columns, the rank, and the four lengths. A product takes its matrix as out, right as a,
+ * left as aux. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,9 +23,11 @@ int main(int argc, char **argv) {
             if (fread(operands[i], 1, lengths[i], stdin) != (size_t)lengths[i]) return 3;
         }
         if (call[0] >= 0)
-            ringlet_run_kernel(call[0], operands[0], operands[1], operands[2], operands[3], call[1], coefficients);
+            ringlet_run_kernel(call[0], operands[0], operands[1], operands[2], operands[3], call[1],
+                               coefficients);
         else
-            ringlet_run_low_rank(-1 - call[0], operands[0], operands[3], operands[1], call[1], call[2], call[3]);
+            ringlet_run_low_rank(-1 - call[0], operands[0], operands[3], operands[1], call[1], call[2],
+                                 call[3]);
         fwrite(operands[0], 1, lengths[0], stdout);
         fwrite(operands[3], 1, lengths[3], stdout);
         for (int i = 0; i < RINGLET_OPERANDS; i++) free(operands[i]);

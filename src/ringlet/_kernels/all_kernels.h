@@ -1,4 +1,5 @@
-/* Compiles every kernel for the including file's instruction set, into the table that it names KERNEL_TABLE. */
+/* Compiles every kernel for the including file's instruction set, into the table that it names KERNEL_TABLE.
+ */
 #include "reductions.h"
 /* These build on the reductions and conversions. */
 #include "packing.h"

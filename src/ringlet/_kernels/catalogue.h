@@ -17,24 +17,24 @@ enum {
     ONE_SPAN = -3, /* SPAN float32 values; the count is then at most SPAN */
 };
 
-#define REDUCTIONS(X, type, size)         \
-    X(sum_##type, size, size, size, 0)    \
-    X(min_##type, size, size, size, 0)    \
-    X(max_##type, size, size, size, 0)    \
+#define REDUCTIONS(X, type, size)      \
+    X(sum_##type, size, size, size, 0) \
+    X(min_##type, size, size, size, 0) \
+    X(max_##type, size, size, size, 0) \
     X(prod_##type, size, size, size, 0)
 
-#define FLOAT_KERNELS(X, type, size)      \
-    REDUCTIONS(X, type, size)             \
-    X(blend_##type, size, size, size, 0)  \
-    X(scale_##type, size, size, 0, 0)     \
-    X(stage_##type, 4, size, 4, 0)        \
-    X(to_float32_##type, 4, size, 0, 0)   \
+#define FLOAT_KERNELS(X, type, size)     \
+    REDUCTIONS(X, type, size)            \
+    X(blend_##type, size, size, size, 0) \
+    X(scale_##type, size, size, 0, 0)    \
+    X(stage_##type, 4, size, 4, 0)       \
+    X(to_float32_##type, 4, size, 0, 0)  \
     X(from_float32_##type, size, 4, 0, 0)
 
-#define INTEGER_KERNELS(X, type, size)    \
-    REDUCTIONS(X, type, size)             \
-    X(band_##type, size, size, size, 0)   \
-    X(bor_##type, size, size, size, 0)    \
+#define INTEGER_KERNELS(X, type, size)  \
+    REDUCTIONS(X, type, size)           \
+    X(band_##type, size, size, size, 0) \
+    X(bor_##type, size, size, size, 0)  \
     X(bxor_##type, size, size, size, 0)
 
 #define FORM_KERNELS(X, form, size)                   \
@@ -45,22 +45,22 @@ enum {
     X(unpack_##form##_float32, 4, size, 0, ONE_BYTE)  \
     X(unpack_##form##_float64, 8, size, 0, ONE_BYTE)
 
-#define CATALOGUE(X)                \
-    FLOAT_KERNELS(X, float16, 2)    \
-    FLOAT_KERNELS(X, bfloat16, 2)   \
-    FLOAT_KERNELS(X, float32, 4)    \
-    FLOAT_KERNELS(X, float64, 8)    \
-    INTEGER_KERNELS(X, int8, 1)     \
-    INTEGER_KERNELS(X, int16, 2)    \
-    INTEGER_KERNELS(X, int32, 4)    \
-    INTEGER_KERNELS(X, int64, 8)    \
-    INTEGER_KERNELS(X, uint8, 1)    \
-    INTEGER_KERNELS(X, uint16, 2)   \
-    INTEGER_KERNELS(X, uint32, 4)   \
-    INTEGER_KERNELS(X, uint64, 8)   \
-    INTEGER_KERNELS(X, boolean, 1)  \
-    FORM_KERNELS(X, bf16, 2)        \
-    FORM_KERNELS(X, fp16, 2)        \
+#define CATALOGUE(X)                     \
+    FLOAT_KERNELS(X, float16, 2)         \
+    FLOAT_KERNELS(X, bfloat16, 2)        \
+    FLOAT_KERNELS(X, float32, 4)         \
+    FLOAT_KERNELS(X, float64, 8)         \
+    INTEGER_KERNELS(X, int8, 1)          \
+    INTEGER_KERNELS(X, int16, 2)         \
+    INTEGER_KERNELS(X, int32, 4)         \
+    INTEGER_KERNELS(X, int64, 8)         \
+    INTEGER_KERNELS(X, uint8, 1)         \
+    INTEGER_KERNELS(X, uint16, 2)        \
+    INTEGER_KERNELS(X, uint32, 4)        \
+    INTEGER_KERNELS(X, uint64, 8)        \
+    INTEGER_KERNELS(X, boolean, 1)       \
+    FORM_KERNELS(X, bf16, 2)             \
+    FORM_KERNELS(X, fp16, 2)             \
     FORM_KERNELS(X, int8, INT8_BLOCKS)   \
     X(select_float32, 6, 0, 0, ONE_SPAN) \
     X(scatter_float32, ONE_SPAN, 6, 0, ONE_BYTE)
@@ -69,9 +69,9 @@ enum {
 enum { KERNEL_COUNT = 0 CATALOGUE(PLUS_ONE) };
 
 #define UNUSED __attribute__((unused))
-#define KERNEL_PARAMETERS                                                                             \
-    uint8_t *out UNUSED, const uint8_t *a UNUSED, const uint8_t *b UNUSED, uint8_t *aux UNUSED, size_t count, \
-        const double *coefficients UNUSED
+#define KERNEL_PARAMETERS                                                                       \
+    uint8_t *out UNUSED, const uint8_t *a UNUSED, const uint8_t *b UNUSED, uint8_t *aux UNUSED, \
+        size_t count, const double *coefficients UNUSED
 
 #define LOW_RANK_PARAMETERS \
     float *matrix UNUSED, float *left, float *right UNUSED, size_t rows, size_t columns UNUSED, size_t rank

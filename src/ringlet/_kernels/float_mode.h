@@ -1,5 +1,5 @@
-/* Sets a thread's flush-to-zero and rounding modes aside. The arithmetic in between must be in a function called
- * through a pointer, or the compiler may move it across the switch. */
+/* Sets a thread's flush-to-zero and rounding modes aside. The arithmetic in between must be in a function
+ * called through a pointer, or the compiler may move it across the switch. */
 #ifndef RINGLET_FLOAT_MODE_H
 #define RINGLET_FLOAT_MODE_H
 

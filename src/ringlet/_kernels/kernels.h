@@ -20,8 +20,8 @@ const char *ringlet_kernel_name(int code);
  * the count is too large. `out` and `aux` are written. */
 size_t ringlet_operand_bytes(int code, int operand, size_t count);
 
-/* Runs a kernel, checking nothing. Pointers need no alignment, and unused ones may be NULL. `out` may be exactly
- * `a` or `b` if their elements are of its size; no other overlap is allowed. `coefficients` points at
+/* Runs a kernel, checking nothing. Pointers need no alignment, and unused ones may be NULL. `out` may be
+ * exactly `a` or `b` if their elements are of its size; no other overlap is allowed. `coefficients` points at
  * RINGLET_COEFFICIENTS values. Safe from any thread. */
 void ringlet_run_kernel(int code, void *out, const void *a, const void *b, void *aux, size_t count,
                         const double *coefficients);

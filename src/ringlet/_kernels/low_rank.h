@@ -5,16 +5,16 @@
 
 /* The factors' rows are taken four at a time, so that each load of the matrix serves four products. */
 enum { GROUP = 4 };
-#define FOR_EACH_GROUP(first, call)                       \
-    for (size_t first = 0; first < rank; first += GROUP)  \
-        switch (rank - first) {                           \
-            case 1: call(1); break;                       \
-            case 2: call(2); break;                       \
-            case 3: call(3); break;                       \
-            default: call(GROUP);                         \
+#define FOR_EACH_GROUP(first, call)                                              \
+    for (size_t first = 0; first < rank; first += GROUP) switch (rank - first) { \
+            case 1: call(1); break;                                              \
+            case 2: call(2); break;                                              \
+            case 3: call(3); break;                                              \
+            default: call(GROUP);                                                \
         }
 
-INLINE void dot_row(const float *row, float *left, const float *right, size_t rows, size_t columns, size_t group) {
+INLINE void dot_row(const float *row, float *left, const float *right, size_t rows, size_t columns,
+                    size_t group) {
     floats even[GROUP] = {{0}}, odd[GROUP] = {{0}};
     size_t whole = columns - columns % (2 * LANES);
     for (size_t j = 0; j < whole; j += 2 * LANES)
@@ -32,12 +32,14 @@ INLINE void dot_row(const float *row, float *left, const float *right, size_t ro
 }
 
 static void find_left(LOW_RANK_PARAMETERS) {
-#define CALL(group) dot_row(matrix + i * columns, left + k * rows + i, right + k * columns, rows, columns, group)
+#define CALL(group) \
+    dot_row(matrix + i * columns, left + k * rows + i, right + k * columns, rows, columns, group)
     for (size_t i = 0; i < rows; i++) FOR_EACH_GROUP(k, CALL)
 #undef CALL
 }
 
-/* total (+ or -)= the sum of weights[k * step] * vectors[k], with k in order. `fresh` starts from zero instead. */
+/* total (+ or -)= the sum of weights[k * step] * vectors[k], with k in order. `fresh` starts from zero
+ * instead. */
 INLINE void combine(float *restrict total, int fresh, float sign, const float *restrict weights, size_t step,
                     const float *restrict vectors, size_t columns, size_t group) {
     for (size_t j = 0; j < columns; j++) {
@@ -68,7 +70,8 @@ static void expand(LOW_RANK_PARAMETERS) {
 }
 
 static void subtract(LOW_RANK_PARAMETERS) {
-#define CALL(group) combine(matrix + i * columns, 0, -1, left + k * rows + i, rows, right + k * columns, columns, group)
+#define CALL(group) \
+    combine(matrix + i * columns, 0, -1, left + k * rows + i, rows, right + k * columns, columns, group)
     for (size_t i = 0; i < rows; i++) FOR_EACH_GROUP(k, CALL)
 #undef CALL
 }

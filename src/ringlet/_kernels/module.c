@@ -42,8 +42,8 @@ static int borrow(int code, int operand, PyObject *object, size_t needed, Py_buf
     int flags = is_written(operand) ? PyBUF_WRITABLE : PyBUF_SIMPLE;
     if (object != Py_None && PyObject_GetBuffer(object, view, flags) < 0) return -1;
     if ((size_t)view->len >= needed) return 0;
-    PyErr_Format(PyExc_ValueError, "%s needs %zu bytes in %s, which has %zd", ringlet_kernel_name(code), needed,
-                 operand_names[operand], view->len);
+    PyErr_Format(PyExc_ValueError, "%s needs %zu bytes in %s, which has %zd", ringlet_kernel_name(code),
+                 needed, operand_names[operand], view->len);
     return -1;
 }
 
@@ -66,8 +66,8 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t count;
     PyObject *objects[RINGLET_OPERANDS], *sequence = NULL;
     double coefficients[RINGLET_COEFFICIENTS] = {0};
-    if (!PyArg_ParseTuple(args, "iOOOOn|O:run", &code, &objects[0], &objects[1], &objects[2], &objects[3], &count,
-                          &sequence) ||
+    if (!PyArg_ParseTuple(args, "iOOOOn|O:run", &code, &objects[0], &objects[1], &objects[2], &objects[3],
+                          &count, &sequence) ||
         check_call(code, count) < 0 || read_coefficients(sequence, coefficients) < 0)
         return NULL;
 
@@ -81,7 +81,8 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
     failed = failed || check_overlap(code, views, needed);
     if (!failed) {
         PyThreadState *thread = count >= ELEMENTS_WORTH_RELEASING ? PyEval_SaveThread() : NULL;
-        ringlet_run_kernel(code, views[0].buf, views[1].buf, views[2].buf, views[3].buf, (size_t)count, coefficients);
+        ringlet_run_kernel(code, views[0].buf, views[1].buf, views[2].buf, views[3].buf, (size_t)count,
+                           coefficients);
         if (thread != NULL) PyEval_RestoreThread(thread);
     }
     for (int i = 0; i < RINGLET_OPERANDS; i++) PyBuffer_Release(&views[i]);
@@ -102,10 +103,13 @@ static PyObject *low_rank(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     if (step < 0 || step >= RINGLET_LOW_RANK_STEPS || rows < 1 || columns < 0 || rank < 1)
         PyErr_SetString(PyExc_ValueError, "no such step or shape");
-    else if (check_floats("matrix", &matrix, rows, columns) == 0 && check_floats("left", &left, rank, rows) == 0 &&
+    else if (check_floats("matrix", &matrix, rows, columns) == 0 &&
+             check_floats("left", &left, rank, rows) == 0 &&
              check_floats("right", &right, rank, columns) == 0) {
-        PyThreadState *thread = rows * (columns + rank) >= ELEMENTS_WORTH_RELEASING ? PyEval_SaveThread() : NULL;
-        ringlet_run_low_rank(step, matrix.buf, left.buf, right.buf, (size_t)rows, (size_t)columns, (size_t)rank);
+        PyThreadState *thread =
+            rows * (columns + rank) >= ELEMENTS_WORTH_RELEASING ? PyEval_SaveThread() : NULL;
+        ringlet_run_low_rank(step, matrix.buf, left.buf, right.buf, (size_t)rows, (size_t)columns,
+                             (size_t)rank);
         if (thread != NULL) PyEval_RestoreThread(thread);
     }
     PyBuffer_Release(&matrix);
@@ -131,14 +135,16 @@ static PyObject *select_kernels(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, "Runs a kernel. Raises ValueError if a buffer is too short, or two overlap."},
-    {"low_rank", low_rank, METH_VARARGS, "Runs a product of PowerSGD. Raises ValueError if a buffer is too short."},
+    {"low_rank", low_rank, METH_VARARGS,
+     "Runs a product of PowerSGD. Raises ValueError if a buffer is too short."},
     {"names", names, METH_NOARGS, "The kernels' names, by number."},
-    {"select", select_kernels, METH_VARARGS, "Chooses an instruction set. Returns its name, or None if it cannot run."},
+    {"select", select_kernels, METH_VARARGS,
+     "Chooses an instruction set. Returns its name, or None if it cannot run."},
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, .m_name = "ringlet._kernels._native", .m_size = -1, .m_methods = methods};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ringlet._kernels._native",
+                                        .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
     ringlet_select_kernels(NULL);

@@ -16,7 +16,8 @@ INLINE int32_t magnitude_of(float value) {
 /* Magnitudes order as their bits do, with NaN above infinity. */
 INLINE int32_t largest_magnitude(const float *values, size_t count) {
     int32_t largest = 0;
-    for (size_t i = 0; i < count; i++) largest = magnitude_of(values[i]) > largest ? magnitude_of(values[i]) : largest;
+    for (size_t i = 0; i < count; i++)
+        largest = magnitude_of(values[i]) > largest ? magnitude_of(values[i]) : largest;
     return largest;
 }
 
@@ -28,7 +29,8 @@ INLINE float scale_for(int32_t magnitude, float levels) {
     return scale > FLT_MIN ? scale : FLT_MIN;
 }
 
-/* Floats near 1.5 * 2^23 are 1 apart, so the addition rounds to nearest even and leaves the code in the low byte. */
+/* Floats near 1.5 * 2^23 are 1 apart, so the addition rounds to nearest even and leaves the code in the low
+ * byte. */
 INLINE uint8_t quantize(float value, float scale) { return (uint8_t)magnitude_of(value / scale + 0x1.8p23f); }
 
 static void encode_special_block(uint8_t *to, const float *values, size_t count) {
@@ -76,20 +78,20 @@ static const double no_coefficients[4];
 #define FOR_EACH_BLOCK(block, length) \
     for (size_t block = 0, length; (length = count < BLOCK ? count : BLOCK) != 0; block++, count -= length)
 
-#define DEFINE_UNPACK(form, block_bytes, type, size)                                   \
-    static void unpack_##form##_##type(KERNEL_PARAMETERS) {                            \
-        float values[BLOCK];                                                           \
-        FOR_EACH_BLOCK(block, length) {                                                \
-            decode_##form(values, a + block * (block_bytes), length);                  \
-            if (largest_magnitude(values, length) >= INFINITY_BITS) aux[0] = 1;        \
-            CONVERT(from_float32_##type, out + block * BLOCK * size, values, length);  \
-        }                                                                              \
+#define DEFINE_UNPACK(form, block_bytes, type, size)                                  \
+    static void unpack_##form##_##type(KERNEL_PARAMETERS) {                           \
+        float values[BLOCK];                                                          \
+        FOR_EACH_BLOCK (block, length) {                                              \
+            decode_##form(values, a + block * (block_bytes), length);                 \
+            if (largest_magnitude(values, length) >= INFINITY_BITS) aux[0] = 1;       \
+            CONVERT(from_float32_##type, out + block * BLOCK * size, values, length); \
+        }                                                                             \
     }
 
 #define DEFINE_FORM(form, block_bytes)                                                                     \
     static void pack_##form##_float32(KERNEL_PARAMETERS) {                                                 \
         float values[BLOCK], kept[BLOCK];                                                                  \
-        FOR_EACH_BLOCK(block, length) {                                                                    \
+        FOR_EACH_BLOCK (block, length) {                                                                   \
             CONVERT(to_float32_float32, values, a + block * BLOCK * 4, length);                            \
             encode_##form(out + block * (block_bytes), values, length);                                    \
             decode_##form(kept, out + block * (block_bytes), length);                                      \
@@ -99,7 +101,7 @@ static const double no_coefficients[4];
     }                                                                                                      \
     static void add_##form##_float32(KERNEL_PARAMETERS) {                                                  \
         float values[BLOCK];                                                                               \
-        FOR_EACH_BLOCK(block, length) {                                                                    \
+        FOR_EACH_BLOCK (block, length) {                                                                   \
             size_t offset = block * BLOCK * 4;                                                             \
             decode_##form(values, a + block * (block_bytes), length);                                      \
             sum_float32(out + offset, (const uint8_t *)values, b + offset, NULL, length, no_coefficients); \

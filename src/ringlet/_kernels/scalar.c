@@ -2,15 +2,20 @@
 #define VECTOR_BYTES 16
 #include "vectors.h"
 
-INLINE words load_halves(const uint8_t *from) { return __builtin_convertvector(read_lane_halves(from), words); }
-INLINE void store_halves(uint8_t *to, words x) { write_lane_halves(to, __builtin_convertvector(x, lane_halves)); }
+INLINE words load_halves(const uint8_t *from) {
+    return __builtin_convertvector(read_lane_halves(from), words);
+}
+INLINE void store_halves(uint8_t *to, words x) {
+    write_lane_halves(to, __builtin_convertvector(x, lane_halves));
+}
 
 INLINE floats load_float16(const uint8_t *from) {
     words half = load_halves(from), magnitude = half & 0x7FFFu;
     words subnormal = (words)(__builtin_convertvector((ints)magnitude, floats) * 0x1p-24f);
     words normal = (magnitude << 13) + ((127u - 15u) << 23);
     words finite = CHOOSE(words, magnitude < 0x400u, subnormal, normal);
-    return (floats)((half & 0x8000u) << 16 | CHOOSE(words, magnitude < 0x7C00u, finite, normal | 0x7F800000u));
+    return (floats)((half & 0x8000u) << 16 |
+                    CHOOSE(words, magnitude < 0x7C00u, finite, normal | 0x7F800000u));
 }
 
 INLINE void store_float16(uint8_t *to, floats x) {

@@ -1,7 +1,7 @@
 /* Top-k over one span of float32 values. selection.py describes the result.
  *
- * A sample suggests a floor that a few more than k values reach. One vector pass marks those in a bitmap, and an
- * exact radix selection then looks at the marked values alone. The sample affects only the speed.
+ * A sample suggests a floor that a few more than k values reach. One vector pass marks those in a bitmap, and
+ * an exact radix selection then looks at the marked values alone. The sample affects only the speed.
  */
 
 enum { MARK_WORDS = SPAN / 64, SAMPLE_STRIDE = 61, DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
@@ -12,9 +12,10 @@ INLINE uint32_t magnitude_at(const uint8_t *span, size_t index) {
     return bits & 0x7FFFFFFFu;
 }
 
-#define FOR_EACH_MARK(index, marks)                \
-    for (size_t word = 0; word < MARK_WORDS; word++) \
-        for (uint64_t rest = marks[word], index; rest && (index = word * 64 + __builtin_ctzll(rest), 1); rest &= rest - 1)
+#define FOR_EACH_MARK(index, marks)                                                                      \
+    for (size_t word = 0; word < MARK_WORDS; word++)                                                     \
+        for (uint64_t rest = marks[word], index; rest && (index = word * 64 + __builtin_ctzll(rest), 1); \
+             rest &= rest - 1)
 
 static uint32_t estimate_floor(const uint8_t *span, size_t count) {
     uint16_t histogram[1 << 12] = {0};
@@ -43,7 +44,8 @@ static size_t mark_from(uint32_t floor, const uint8_t *span, uint64_t *marks) {
     return marked;
 }
 
-/* Marks the `count` largest magnitudes and perhaps more. Zeros, of which a span may be full, only make up the number. */
+/* Marks the `count` largest magnitudes and perhaps more. Zeros, of which a span may be full, only make up the
+ * number. */
 static void mark_candidates(const uint8_t *span, size_t count, uint64_t *marks) {
     uint32_t floor = estimate_floor(span, count);
     size_t marked = mark_from(floor, span, marks);
@@ -60,16 +62,16 @@ static void keep_largest(const uint8_t *span, size_t count, uint64_t *marks) {
     memcpy(undecided, marks, sizeof undecided);
     for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
         uint32_t histogram[DIGITS] = {0}, digit = DIGITS - 1;
-        FOR_EACH_MARK(i, undecided) histogram[(magnitude_at(span, i) << 1 >> shift) % DIGITS]++;
+        FOR_EACH_MARK (i, undecided) histogram[(magnitude_at(span, i) << 1 >> shift) % DIGITS]++;
         while (histogram[digit] < count) count -= histogram[digit--];
-        FOR_EACH_MARK(i, undecided) {
+        FOR_EACH_MARK (i, undecided) {
             uint32_t own = (magnitude_at(span, i) << 1 >> shift) % DIGITS;
             marks[word] ^= (uint64_t)(own < digit) << (i % 64);
             undecided[word] ^= (uint64_t)(own != digit) << (i % 64);
         }
         if (histogram[digit] == count) return;
     }
-    FOR_EACH_MARK(i, undecided) {
+    FOR_EACH_MARK (i, undecided) {
         if (count > 0)
             count--;
         else
@@ -83,7 +85,7 @@ static void select_float32(KERNEL_PARAMETERS) {
     uint8_t *indices = out + count * 4;
     mark_candidates(aux, count, marks);
     keep_largest(aux, count, marks);
-    FOR_EACH_MARK(i, marks) {
+    FOR_EACH_MARK (i, marks) {
         uint16_t index = (uint16_t)i;
         memcpy(out, aux + i * 4, 4);
         memcpy(indices, &index, 2);

@@ -20,12 +20,12 @@ typedef double lane_doubles __attribute__((vector_size(LANES * 8)));
 /* Lane by lane, `yes` where the comparison `mask` holds. `bits` is an integer vector type. */
 #define CHOOSE(bits, mask, yes, no) (((bits)(mask) & (bits)(yes)) | (~(bits)(mask) & (bits)(no)))
 
-#define DEFINE_READ_AND_WRITE(type)                \
-    INLINE type read_##type(const void *from) {    \
-        type value;                                \
-        memcpy(&value, from, sizeof value);        \
-        return value;                              \
-    }                                              \
+#define DEFINE_READ_AND_WRITE(type)             \
+    INLINE type read_##type(const void *from) { \
+        type value;                             \
+        memcpy(&value, from, sizeof value);     \
+        return value;                           \
+    }                                           \
     INLINE void write_##type(void *to, type value) { memcpy(to, &value, sizeof value); }
 
 DEFINE_READ_AND_WRITE(floats)
@@ -33,7 +33,9 @@ DEFINE_READ_AND_WRITE(doubles)
 DEFINE_READ_AND_WRITE(words)
 DEFINE_READ_AND_WRITE(lane_halves)
 
-INLINE floats canonical_floats(floats x) { return (floats)CHOOSE(words, x != x, (words){0} + 0x7FC00000u, x); }
+INLINE floats canonical_floats(floats x) {
+    return (floats)CHOOSE(words, x != x, (words){0} + 0x7FC00000u, x);
+}
 
 INLINE doubles canonical_doubles(doubles x) {
     return (doubles)CHOOSE(longs, x != x, (longs){0} + 0x7FF8000000000000u, x);
@@ -73,29 +75,34 @@ INLINE unsigned lane_bits(ints mask);
 INLINE floats load_bfloat16(const uint8_t *from) { return (floats)(load_halves(from) << 16); }
 INLINE void store_bfloat16(uint8_t *to, floats x) { store_halves(to, round_to_bfloat16(x) >> 16); }
 
+/* Without this, the longer loops of the narrow types keep too few loads in flight to reach memory speed. */
+INLINE void fetch_ahead(const uint8_t *from) { __builtin_prefetch((const void *)((uintptr_t)from + 1024)); }
+
 /* Defines a kernel from `name##_step`, which handles `width` elements. The last, partial step runs on padded
  * copies, so a tail has no arithmetic of its own. */
-#define STEP(name)                                                                                         \
-    INLINE void name##_step(uint8_t *out UNUSED, const uint8_t *a UNUSED, const uint8_t *b UNUSED,         \
+#define STEP(name)                                                                                 \
+    INLINE void name##_step(uint8_t *out UNUSED, const uint8_t *a UNUSED, const uint8_t *b UNUSED, \
                             uint8_t *aux UNUSED, const double *c UNUSED)
 
 #define AT(operand, offset) ((offset) != 0 ? (operand) + (offset) : (operand))
 
-#define STREAM(name, width, out_size, a_size, b_size, aux_size)                                           \
-    static void name(KERNEL_PARAMETERS) {                                                                 \
-        double c[4];                                                                                      \
-        memcpy(c, coefficients, sizeof c);                                                                \
-        for (; count >= (width); count -= (width)) {                                                      \
-            name##_step(out, a, b, aux, c);                                                               \
-            out = AT(out, (width) * (out_size)), aux = AT(aux, (width) * (aux_size));                     \
-            a = AT(a, (width) * (a_size)), b = AT(b, (width) * (b_size));                                 \
-        }                                                                                                 \
-        if (count) {                                                                                      \
-            uint8_t padded[4][LANES * 8] = {{0}};                                                         \
-            if ((a_size) != 0) memcpy(padded[1], a, count * (a_size));                                           \
-            if ((b_size) != 0) memcpy(padded[2], b, count * (b_size));                                           \
-            name##_step(padded[0], padded[1], padded[2], padded[3], c);                                   \
-            if ((out_size) != 0) memcpy(out, padded[0], count * (out_size));                                     \
-            if ((aux_size) != 0) memcpy(aux, padded[3], count * (aux_size));                                     \
-        }                                                                                                 \
+#define STREAM(name, width, out_size, a_size, b_size, aux_size)                       \
+    static void name(KERNEL_PARAMETERS) {                                             \
+        double c[4];                                                                  \
+        memcpy(c, coefficients, sizeof c);                                            \
+        for (; count >= (width); count -= (width)) {                                  \
+            fetch_ahead(a);                                                           \
+            if ((b_size) != 0) fetch_ahead(b);                                        \
+            name##_step(out, a, b, aux, c);                                           \
+            out = AT(out, (width) * (out_size)), aux = AT(aux, (width) * (aux_size)); \
+            a = AT(a, (width) * (a_size)), b = AT(b, (width) * (b_size));             \
+        }                                                                             \
+        if (count) {                                                                  \
+            uint8_t padded[4][LANES * 8] = {{0}};                                     \
+            if ((a_size) != 0) memcpy(padded[1], a, count * (a_size));                \
+            if ((b_size) != 0) memcpy(padded[2], b, count * (b_size));                \
+            name##_step(padded[0], padded[1], padded[2], padded[3], c);               \
+            if ((out_size) != 0) memcpy(out, padded[0], count * (out_size));          \
+            if ((aux_size) != 0) memcpy(aux, padded[3], count * (aux_size));          \
+        }                                                                             \
     }
