@@ -1,7 +1,8 @@
 /* The Python face of the C executor: turns arguments into an `Executor` and a `Job`. */
+#include "executor.h"
+
 #include <sys/mman.h>
 
-#include "executor.h"
 #include "kernels.h"
 
 static const char CAPSULE[] = "ringlet.executor";

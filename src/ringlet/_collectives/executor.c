@@ -15,7 +15,7 @@
 #define MSG_NOSIGNAL 0 /* macOS, where the link has SO_NOSIGPIPE instead */
 #endif
 
-enum { MILLISECOND = 1000000, WATCH_INTERVAL = 50 * MILLISECOND, SPIN_TIME = 100000, MAX_SPIN_PENALTY = 64 };
+enum { MILLISECOND = 1000000, WATCH_INTERVAL = 50 * MILLISECOND, SPIN_TIME = 100000, MAX_SPIN_PENALTY = 63 };
 
 /* FAILED means that an exception is set. */
 typedef enum { FAILED = -1, UNFINISHED, FINISHED } Outcome;
@@ -49,8 +49,9 @@ static int64_t now(void) {
 static Outcome fail(Run *run, int64_t rank, const char *reason) {
     PyEval_RestoreThread(run->thread);
     PyObject *type = reason ? run->executor->link_broken : run->executor->signature_differs;
-    PyObject *error = reason ? PyObject_CallFunction(type, "iN", (int)rank, PyUnicode_DecodeLocale(reason, "surrogateescape"))
-                             : PyObject_CallFunction(type, "i", (int)rank);
+    PyObject *error =
+        reason ? PyObject_CallFunction(type, "iN", (int)rank, PyUnicode_DecodeLocale(reason, "surrogateescape"))
+               : PyObject_CallFunction(type, "i", (int)rank);
     if (error != NULL) PyErr_SetObject(type, error);
     Py_XDECREF(error);
     run->thread = PyEval_SaveThread();
@@ -169,7 +170,8 @@ static Outcome move_bytes(Run *run, int side) {
     int fd = run->executor->links[rank].fd;
     ssize_t count = side == OUTBOUND ? sendmsg(fd, &message, MSG_NOSIGNAL) : recvmsg(fd, &message, 0);
     if (count == 0) return fail(run, rank, "the peer closed the connection");
-    if (count < 0 && errno != EAGAIN && errno != EINTR) return fail(run, rank, strerror(errno));
+    /* macOS says ENOBUFS when it is briefly short of packet buffers. */
+    if (count < 0 && errno != EAGAIN && errno != EINTR && errno != ENOBUFS) return fail(run, rank, strerror(errno));
     if (count > 0) {
         lane->moved += (size_t)count;
         run->counters[TRAFFIC + 2 * rank + side] += count;
@@ -270,8 +272,10 @@ static int64_t spin_deadline(Executor *executor, int64_t time) {
 }
 
 static void judge_spin(Executor *executor, int paid_off) {
-    int doubled = 2 * executor->spin_penalty + 1;
-    executor->spin_penalty = paid_off ? executor->spin_penalty / 2 : doubled < MAX_SPIN_PENALTY ? doubled : MAX_SPIN_PENALTY;
+    if (paid_off)
+        executor->spin_penalty /= 2;
+    else if (executor->spin_penalty < MAX_SPIN_PENALTY)
+        executor->spin_penalty = 2 * executor->spin_penalty + 1;
     executor->spin_debt = paid_off ? 0 : executor->spin_penalty;
 }
 

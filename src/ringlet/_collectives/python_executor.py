@@ -1,5 +1,6 @@
 """Runs plans in Python: the oracle for the C executor, and the fallback where that cannot be used."""
 
+import errno
 import select
 import socket
 import time
@@ -168,7 +169,10 @@ class _Run:
         while record:
             try:
                 count = link.sock.send(record, _NO_SIGNAL)
-            except BlockingIOError:
+            except OSError as error:
+                # macOS says ENOBUFS when it is briefly short of packet buffers.
+                if error.errno not in (errno.EAGAIN, errno.ENOBUFS):
+                    raise
                 yield rank
                 continue
             record = record[count:]
