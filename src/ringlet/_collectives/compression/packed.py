@@ -8,7 +8,8 @@ has no one owner.
 `_kernels.packing` describes the forms. With int8 each leaf starts a new block, so that a leaf of small values
 never takes its scale from a neighbour of large ones. fp16 turns a partial result beyond 65504 into infinity.
 
-Cost: the ring's, at 2 bytes a value, or 260 bytes for 256 values with int8.
+Cost: the ring's, at 2 bytes a value, or 260 bytes for 256 values with int8, where each leaf but the last is
+padded to whole blocks.
 """
 
 from collections.abc import Sequence
