@@ -249,13 +249,24 @@ static int sleep_on_sockets(const Run *run, int64_t nanoseconds) {
         if (count == 0 || sockets[0].fd != fd) sockets[count++] = (struct pollfd){.fd = fd};
         sockets[count - 1].events |= side == OUTBOUND ? POLLOUT : POLLIN;
     }
-    return poll(sockets, count, (int)(nanoseconds / MILLISECOND) + 1) < 0 && errno == EINTR;
+    return poll(sockets, count, nanoseconds > 0 ? (int)(nanoseconds / MILLISECOND) + 1 : 0) < 0 && errno == EINTR;
+}
+
+/* Beside a busy Python thread the GIL takes milliseconds to get, and the links idle meanwhile. So while bytes
+ * move, `watch` is put off until that wait is a small share of the time. */
+static int64_t watch_deadline(const Executor *executor, int64_t watched, int64_t last_moved) {
+    enum { SHARE = 50, LONGEST = 5 * WATCH_INTERVAL };
+    int64_t put_off = watched + (executor->gil_wait < LONGEST / SHARE ? SHARE * executor->gil_wait : LONGEST);
+    if (put_off > last_moved + WATCH_INTERVAL) put_off = last_moved + WATCH_INTERVAL;
+    return put_off > watched + WATCH_INTERVAL ? put_off : watched + WATCH_INTERVAL;
 }
 
 static int call_watch(Run *run, int64_t idle) {
     int64_t reading = run->lanes[INBOUND].blocked, rank = reading >= 0 ? reading : run->lanes[OUTBOUND].blocked;
     PyObject *answer = NULL;
+    int64_t asked = now();
     PyEval_RestoreThread(run->thread);
+    run->executor->gil_wait = now() - asked;
     if (PyErr_CheckSignals() == 0) answer = PyObject_CallFunction(run->job->watch, "id", (int)rank, (double)idle / 1e9);
     int failed = answer == NULL;
     Py_XDECREF(answer);
@@ -304,14 +315,14 @@ static int drive(Run *run) {
             if (time >= spin_until) {
                 if (spin_until) judge_spin(run->executor, 0);
                 spin_until = 0;
-                interrupted = sleep_on_sockets(run, watched + WATCH_INTERVAL - time);
+                interrupted = sleep_on_sockets(run, watch_deadline(run->executor, watched, last_moved) - time);
             }
         }
         int64_t then = time;
         time = now();
         if (run->moved) last_moved = time;
         if (run->job->unheard && !advanced && inbound->blocked >= 0) run->counters[WAITED] += time - then;
-        if (interrupted || time - watched >= WATCH_INTERVAL) {
+        if (interrupted || time >= watch_deadline(run->executor, watched, last_moved)) {
             if (call_watch(run, time - last_moved) < 0) return -1;
             watched = time;
         }

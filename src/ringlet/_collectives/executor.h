@@ -38,6 +38,7 @@ typedef struct {
     uint64_t records_per_key;
     Scratch *scratch;            /* one for each lane */
     int spin_penalty, spin_debt; /* waits to sleep through after a spin in vain, and how many are left */
+    int64_t gil_wait;            /* nanoseconds that the last call of `watch` waited for the GIL */
     PyObject *link_broken, *signature_differs;
 } Executor;
 

@@ -26,6 +26,7 @@ class Wire:
     `connect(ranks)` supplies connections the first time that a plan needs them. They stay the caller's: it
     closes them, but only once no run is in progress. `watch(rank, idle_seconds)` is called every 50 ms of a
     run, with the rank being waited for (or -1) and the time since a byte moved; it raises to stop the run.
+    Beside a busy Python thread, and only while bytes move, the calls may be up to 250 ms apart.
     """
 
     def __init__(
