@@ -5,7 +5,7 @@ import mmap
 import threading
 
 _PIECE = 8 << 20
-# Large arrays start a few bytes into a page. Copying to one from the very start of a page takes a slow path of
+# Large arrays start a few bytes into a page. Copying to one from the start of a page takes a slow path of
 # AMD's `rep movsb`, up to 15 times slower, so RESULT starts in the middle of a page.
 _SKEW = 2048
 
@@ -17,6 +17,8 @@ def _anonymous_memory(nbytes: int) -> mmap.mmap:
 
 class Workspace:
     """`read` may be called from any thread, the rest from the one that runs operations."""
+
+    _staging: memoryview
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -49,7 +51,7 @@ class Workspace:
     def _empty(self) -> None:
         self._memory = _anonymous_memory(_SKEW)
         self._result = memoryview(self._memory)[_SKEW:]
-        self._staging: memoryview = memoryview(bytearray())
+        self._staging = memoryview(bytearray())
         self._used = 0
 
     def _grow(self, nbytes: int) -> None:
