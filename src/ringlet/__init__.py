@@ -1,6 +1,35 @@
-"""Train on the machines you already own."""
+"""Train on the machines you already own.
 
+with ringlet.join(size=2) as group:  # the same line on every machine
+    group.all_reduce(gradients, op="mean")
+"""
+
+from ringlet._api import Group, join
+from ringlet._collectives.compression import Compression
 from ringlet._errors import Evicted, JoinTimeout, MismatchError, PeerLost, QuorumLost, RingletError
+from ringlet._group.collectives import ReduceOp
+from ringlet._group.member import Member
+from ringlet._group.turns import Future
+from ringlet._network.identity import NodeIdentity
+from ringlet._network.profile import NodeProfile
+from ringlet._training.loop import Step
 from ringlet._training.sampler import Sampler
 
-__all__ = ["Evicted", "JoinTimeout", "MismatchError", "PeerLost", "QuorumLost", "RingletError", "Sampler"]
+__all__ = [
+    "Compression",
+    "Evicted",
+    "Future",
+    "Group",
+    "JoinTimeout",
+    "Member",
+    "MismatchError",
+    "NodeIdentity",
+    "NodeProfile",
+    "PeerLost",
+    "QuorumLost",
+    "ReduceOp",
+    "RingletError",
+    "Sampler",
+    "Step",
+    "join",
+]

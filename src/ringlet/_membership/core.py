@@ -44,6 +44,8 @@ class Core:
         # While in a group: the membership, and in an elastic one its boundary.
         self.membership: Membership | None = None
         self.boundary: Boundary | None = None
+        # The membership that the last search led to. Unlike `membership`, it stays when that has ended.
+        self.entered: Membership | None = None
         self.subgroups: dict[str, Membership] = {}
         # While looking for a group: the founding, and for an elastic one the candidacy.
         self.founding: Founding | None = None
@@ -67,7 +69,7 @@ class Core:
     # What the application does.
 
     def seek(self, terms: Terms, delay: float = 0.0) -> None:
-        self.terms = terms
+        self.terms, self.entered = terms, None
         self.founding = Founding(self.context, terms)
         if terms.elastic:
             self.candidacy = Candidacy(self.context, terms, self._former, self.context.now + delay)
@@ -218,7 +220,7 @@ class Core:
     def _enter(self, view: View, step: int | None) -> None:
         assert self.terms is not None
         self.founding = self.candidacy = None
-        self.membership = Membership(self.context, self.terms, view)
+        self.membership = self.entered = Membership(self.context, self.terms, view)
         self.boundary = Boundary(self.context, self.membership) if self.terms.elastic else None
         self.first_step = step
         self._admitted_at = self.context.now

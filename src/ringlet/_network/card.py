@@ -1,5 +1,6 @@
 """How a node introduces itself, inside TLS, on every connection."""
 
+import os
 import secrets
 import socket
 from importlib import metadata
@@ -45,6 +46,7 @@ class Card(Version, frozen=True):
     job: str
     # Equal for nodes that share a loopback interface.
     machine: str
+    pid: int = 0
     ips: Ips = ()
     control_port: Port = 0
     data_port: Port = 0
@@ -54,7 +56,8 @@ class Card(Version, frozen=True):
     def new(cls, peer_id: str, job: str, profile: NodeProfile) -> "Card":
         member_id = f"{peer_id}/{secrets.token_hex(TAG_LENGTH // 2)}"
         host = printable(socket.gethostname().removesuffix(".local"), 63)
-        return cls(PROTOCOL_VERSION, release(), host, member_id, job, platform.machine_id(), profile=profile)
+        machine = platform.machine_id()
+        return cls(PROTOCOL_VERSION, release(), host, member_id, job, machine, os.getpid(), profile=profile)
 
     @property
     def tag(self) -> str:
@@ -87,8 +90,8 @@ def read_greeting(data: bytes, peer_id: str, own: Card) -> Greeting:
         if version.protocol != own.protocol:
             older = "that machine" if version.protocol < own.protocol else f"this machine, {own.host}"
             raise WrongVersion(
-                f"runs ringlet {printable(version.release, 40)} (protocol {version.protocol}), and this machine "
-                f"runs {own.release} (protocol {own.protocol}). Upgrade ringlet on {older}"
+                f"runs ringlet {printable(version.release, 40)} (protocol {version.protocol}), and this "
+                f"machine runs {own.release} (protocol {own.protocol}). Upgrade ringlet on {older}"
             )
         greeting = msgspec.msgpack.decode(data, type=Greeting)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 import msgspec
 from msgspec import Struct
@@ -67,7 +68,7 @@ class Channels:
         troubles = []
         for way in ways:
             try:
-                return await way(peer, kind, key)
+                return replace(await way(peer, kind, key), key=key)
             except OSError as error:
                 troubles.append(str(error) or "no answer")
         advice = "Does a firewall block the data port?"
@@ -88,10 +89,11 @@ class Channels:
         await self._tasks.close()
 
     async def _ask_back(self, peer: Peer, kind: str, key: str) -> Line:
-        assert peer.card is not None
+        if peer.card is None or peer.link is None:
+            raise ConnectionError("there is no link to ask it on")
         request = DialBack(str(next(self._tickets)), kind, key)
         slot = peer.card.id, request.ticket
-        future = self._expected[slot] = asyncio.get_running_loop().create_future()
+        future = self._expected[slot] = asyncio.Future[Line]()
         try:
             self._mesh.send([peer.card.id], Topic.CHANNELS, request)
             async with asyncio.timeout(ANSWER_TIMEOUT + HANDSHAKE_TIMEOUT):
@@ -126,4 +128,4 @@ class Channels:
         except OSError as error:
             self._mesh.send([member], Topic.CHANNELS, NoLuck(request.ticket, str(error) or "no answer"))
             return
-        await handler(Line(line.connection, line.card, request.key, line.local_host, line.remote_host))
+        await handler(replace(line, key=request.key))

@@ -69,6 +69,7 @@ class Observer(Protocol):
     def host_answered(self, member: str) -> None: ...
     def died(self, member: str, how: str) -> None: ...
     def expired(self, peer: Peer) -> None: ...
+    def forgotten(self, member: str) -> None: ...
     def members(self) -> Collection[str]:
         """The peers that must never be forgotten."""
 
@@ -167,6 +168,11 @@ class Mesh:
     def _pursue(self, peer: Peer, delay: float) -> None:
         if not self._closing and (peer.dialling is None or peer.dialling.done()):
             peer.dialling = self._tasks.start(self._keep_dialling(peer, delay))
+
+    def _stop_dialling(self, peer: Peer) -> None:
+        if peer.dialling and peer.dialling is not asyncio.current_task():
+            peer.dialling.cancel()
+            peer.dialling = None
 
     async def _keep_dialling(self, peer: Peer, delay: float) -> None:
         await asyncio.sleep(delay)
@@ -291,6 +297,7 @@ class Mesh:
         log.debug("lost the control link to %s: %s", peer.label, error)
         peer.link, peer.lost_link, peer.heard = None, link.name, self._loop.time()
         self._observer.link_down(link.line.card.id, self._silent_for(link, error))
+        self._stop_dialling(peer)  # It may be sleeping, and proof of a death is wanted now.
         self._pursue(peer, 0.0)
 
     def _silent_for(self, link: ControlLink, error: OSError) -> float:
@@ -321,7 +328,9 @@ class Mesh:
         self.shunned[peer.tag] = peer
         if len(self.shunned) > MAX_PEERS:
             members = {tag_of(member) for member in self._observer.members()}
-            del self.shunned[next(tag for tag in self.shunned if tag not in members)]
+            oldest = self.shunned.pop(next(tag for tag in self.shunned if tag not in members))
+            if oldest.card:
+                self._observer.forgotten(oldest.card.id)
         self._forget(peer, report)
 
     def _forget(self, peer: Peer, report: bool = True) -> None:
@@ -329,8 +338,8 @@ class Mesh:
             peer.link = None
             self._links.discard(link)
             link.close()
-        if peer.dialling and peer.dialling is not asyncio.current_task():
-            peer.dialling.cancel()
-        peer.dialling = None
+        self._stop_dialling(peer)
         if self.peers.pop(peer.tag, None) and report:
             self._observer.expired(peer)
+            if peer.card:
+                self._observer.forgotten(peer.card.id)

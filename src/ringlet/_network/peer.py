@@ -55,6 +55,8 @@ class Peer:
         """Its name for the user, such as `studio (10.0.0.7)`."""
         host = self.card.host if self.card else printable(self.contact.host, 63)
         address = printable(self.address or next(iter(self.contact.ips), ""))
+        if self.card and address.startswith("127."):
+            address = f"pid {self.card.pid}"
         return f"{host} ({address})" if host and address else host or address
 
     def prove(self, door: Door) -> None:

@@ -27,12 +27,9 @@ class Scout:
     def __init__(self, mesh: Mesh, entries: Sequence[PeerEntry], *, mdns: bool) -> None:
         self._mesh, self._switchboard = mesh, mesh.switchboard
         self._entries = entries
-        card = mesh.switchboard.card
-        self._job = job_digest(card.job)
-        properties = {"job": self._job, "host": card.host[:60]}
-        self.discovery = (
-            Discovery(card.tag, card.control_port, properties, self._sighted, mesh.withdraw) if mdns else None
-        )
+        self._job = job_digest(mesh.switchboard.card.job)
+        self._mdns = mdns
+        self.discovery: Discovery | None = None
         # Set by the node while it lacks a group, or a member.
         self.eager = True
         # Why each listed host gave no answer, how often it has been tried, and the hosts of other jobs.
@@ -42,9 +39,15 @@ class Scout:
         self._tasks = Tasks()
 
     async def start(self) -> None:
+        """Once the switchboard listens, so that its port is known."""
         for entry in self._entries:
             self._tasks.start(self._keep_knocking(entry))
-        if self.discovery:
+        if self._mdns:
+            card = self._switchboard.card
+            properties = {"job": self._job, "host": card.host[:60]}
+            self.discovery = Discovery(
+                card.tag, card.control_port, properties, self._sighted, self._mesh.withdraw
+            )
             await self.discovery.start(self._switchboard.local)
             self._tasks.start(self._keep_asking(self.discovery))
         self._tasks.start(self._watch_interfaces())

@@ -1,0 +1,163 @@
+"""`join`, and the `Group` that it returns."""
+
+import numbers
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from ringlet._group.collectives import Collectives
+from ringlet._group.engine import Engine
+from ringlet._group.formation import form
+from ringlet._group.node import NodeOptions
+from ringlet._settings import Settings
+from ringlet._text import printable
+from ringlet._training.checkpoints import Checkpoints
+from ringlet._training.handover import Donor
+from ringlet._training.loop import Loop, Schedule, Step
+from ringlet._training.state import State
+
+
+class Group(Collectives):
+    """The processes that `join` brought together. Use it in a `with` statement, or call `close`."""
+
+    __module__ = "ringlet"
+
+    def __init__(self, engine: Engine) -> None:
+        membership = engine.node.core.entered
+        # Only `steps` can load state, so until then a newcomer is never in a view.
+        super().__init__(engine, engine.add_runner(membership) if membership else None)
+        self._donor = Donor(engine.node)
+        self._closed = False
+        engine.at_exit = self._close
+
+    def __repr__(self) -> str:
+        place = f"rank {self.rank} of {self.size}" if self.admitted else "not yet admitted"
+        return f"<Group {self._engine.node.settings.name!r}, {'closed' if self._closed else place}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._close(isinstance(error, KeyboardInterrupt), finish=error is None)
+
+    @property
+    def admitted(self) -> bool:
+        """False for a newcomer to a running elastic group, until `steps` admits it."""
+        return self._runner is not None
+
+    def steps(
+        self,
+        count: int,
+        state: Mapping[str, Any] | None = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 100,
+        drift_every: int | None = 100,
+    ) -> Iterator[Step]:
+        """The training loop: yields steps until the group has completed `count`.
+
+        `state` maps names to arrays, or to objects with `state_dict` and `load_state_dict`. All members start
+        from the same state, and a newcomer receives it in place between two steps. With `checkpoint`, each
+        member saves it in that directory every `checkpoint_every` steps and at the end, and a restarted group
+        resumes from the newest that any member holds. Every `drift_every` steps the members compare their
+        states, and one that differs is repaired.
+
+        Raises `MismatchError` if this process's state has another shape than the group's, `QuorumLost` if too
+        few members remain, and `JoinTimeout` or `Evicted` if the group does not take this process in.
+        """
+        return iter(self._loop(count, state, checkpoint, checkpoint_every, drift_every))
+
+    def close(self) -> None:
+        """Leave in good order: finish what was started, and stay until the others have the last result.
+
+        Each of those waits is limited by `timeout`. No thread or socket is left. It may be called again.
+        """
+        self._close(False)
+
+    def _loop(
+        self,
+        count: int,
+        state: Mapping[str, Any] | None,
+        checkpoint: str | os.PathLike[str] | None,
+        checkpoint_every: int,
+        drift_every: int | None,
+    ) -> Loop:
+        count = _whole("count", count, least=0)
+        checkpoint_every = _whole("checkpoint_every", checkpoint_every, least=1)
+        drift_every = None if drift_every is None else _whole("drift_every", drift_every, least=1)
+        wrapped = State({} if state is None else state)
+        checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
+        return Loop(self, self._donor, wrapped, Schedule(count, checkpoints, checkpoint_every, drift_every))
+
+    def _close(self, hurry: bool, finish: bool = True) -> None:
+        engine = self._engine
+        if self._closed or engine.node.thread.forked:
+            return
+        self._closed = True
+        hurry = hurry or any(runner.interrupted for runner in engine.runners)
+        try:
+            self._stop(engine.node.settings.timeout if finish and not hurry else 0.0)
+        except KeyboardInterrupt:
+            hurry = True
+            raise
+        finally:
+            engine.close(hurry=hurry)
+
+
+def _whole(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {printable(repr(value))}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def join(
+    name: str | None = None,
+    *,
+    size: int | None = None,
+    elastic: bool | None = None,
+    min_size: int | None = None,
+    peers: str | Sequence[str] | None = None,
+    interface: str | Sequence[str] | None = None,
+    open: bool | None = None,
+    encrypt: bool | None = None,
+    timeout: float | None = None,
+    silence_timeout: float | None = None,
+    stall_timeout: float | None = None,
+    on_quorum_loss: Literal["wait", "fork"] | None = None,
+    trust_refusals: bool | None = None,
+) -> Group:
+    """Find the other processes with the same `name` and cluster key, and return once the group has formed.
+
+    A keyword that is left out is read from its variable, such as RINGLET_SIZE, and otherwise has the default
+    given here. Raises `JoinTimeout`, saying who was found and what to try: it never starts alone unasked.
+
+    Args:
+        name: Keeps jobs apart. Default "default".
+        size: Members to start with: exact in a fixed group, a minimum in an elastic one. By default at least
+            two, and all who appear within a second of each other. 1 runs alone.
+        elastic: Carry on without a lost member, and admit newcomers. By default a loss raises `PeerLost`.
+        min_size: An elastic group below this pauses at the next step. Default 1.
+        peers: "host" or "host:port" strings to dial as well. One reachable member leads to the rest.
+        interface: Interface names or addresses to use. Loopback keeps all traffic on this machine.
+        open: Use the public key instead of the cluster key, so that anyone on the network may join.
+        encrypt: False sends tensor data in clear, if every member asks for that.
+        timeout: Seconds to wait for the group to form. Default 60.
+        silence_timeout: Seconds before an unreachable host is reported and, if elastic, evicted. Default 10.
+        stall_timeout: Seconds before waiting for a stopped process, or for a silent host that cannot be
+            evicted, raises. Default 600.
+        on_quorum_loss: "fork" lets a minority of an elastic group go on by itself. Default "wait".
+        trust_refusals: False stops taking a refused connection as proof of death, for networks whose
+            firewalls reject with resets. A crash then looks like silence.
+    """
+    settings = Settings.resolve(**locals())
+    engine = Engine(settings, NodeOptions(offline=settings.size == 1 and not settings.elastic))
+    engine.start()
+    try:
+        form(engine.node, settings.terms(), settings.timeout)
+        return Group(engine)
+    except BaseException:
+        engine.close(hurry=True)
+        raise

@@ -1,0 +1,170 @@
+"""A node with everything that its groups need. Both `join` and the asyncio interface run on it."""
+
+import atexit
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable
+
+from ringlet._collectives import Workspace
+from ringlet._group import repair, watch
+from ringlet._group.mailbox import Mailbox
+from ringlet._group.node import News, Node, NodeOptions, PeerChange
+from ringlet._group.repair import Result
+from ringlet._group.ring_links import RingLinks
+from ringlet._group.runner import Runner
+from ringlet._group.stats import Stats
+from ringlet._membership.actions import Ended, Ending, Installed
+from ringlet._membership.core import SUBGROUP
+from ringlet._membership.membership import Membership
+from ringlet._membership.succession import LEFT
+from ringlet._membership.view import View
+from ringlet._settings import Settings
+from ringlet._text import printable
+
+log = logging.getLogger("ringlet")
+
+# How long leaving may take after Ctrl-C.
+HURRIED_LEAVE = 0.4
+REPORT_LEAVE_AFTER = 10.0
+
+_open: set["Engine"] = set()
+
+
+class Engine:
+    def __init__(self, settings: Settings, options: NodeOptions) -> None:
+        """Nothing is heard or said before `start`. Raises `RingletError` if a key cannot be read."""
+        self.node = node = Node(settings, options)
+        self.stats = Stats()
+        self.runners: list[Runner] = []
+        # What to do at interpreter exit, and in a forked child. A group adds its own.
+        self.at_exit: Callable[[bool], None] = lambda hurry: self.close(hurry=hurry)
+        self._links = RingLinks(node)
+        self.mailbox = Mailbox(node)
+        repair.serve(node, self._latest_result)
+        watch.serve(node, lambda group: runner.watch if (runner := self._runner(group)) else None)
+        node.listeners.append(self._note)
+        _open.add(self)
+        _close_at_exit()
+
+    def start(self) -> None:
+        try:
+            self.node.start()
+        except BaseException:
+            self.close(hurry=True)
+            raise
+
+    def add_runner(self, membership: Membership) -> Runner:
+        runner = Runner(self.node, self._links, membership, self.stats)
+        self.runners = [*self.runners, runner]
+        return runner
+
+    def retire(self, runner: Runner) -> None:
+        """Free a runner whose membership has ended, and which is running nothing."""
+        self.runners = [other for other in self.runners if other is not runner]
+        runner.close()
+
+    def close(self, *, hurry: bool = False) -> None:
+        """Leave every group and the network. No operation may be in progress."""
+        node = self.node
+        if self not in _open:
+            return
+        _open.discard(self)
+        try:
+            self.leave(node.call(self._withdraw), HURRIED_LEAVE if hurry else node.settings.timeout)
+        finally:
+            node.close()
+            self._links.close()
+            self.mailbox.close()
+            for runner in self.runners:
+                runner.close()
+
+    def leave(self, memberships: list[Membership], limit: float) -> None:
+        """Wait until the others have this member's last result, and an elastic group has let it go."""
+        node, started = self.node, time.monotonic()
+        for membership in memberships:
+            node.post(membership.leave)
+
+        def remaining() -> list[Membership]:
+            # Without a quorum there is nobody to let it go.
+            return [m for m in memberships if not m.ended and (not m.excused() or m.may_propose())]
+
+        for until in sorted({min(REPORT_LEAVE_AFTER, limit), limit}):
+            node.wait(lambda: not remaining() or time.monotonic() - started >= until)  # noqa: B023
+            with node.lock:
+                if not remaining():
+                    return
+            if until < limit:
+                log.warning("close() is waiting, for up to %g s, until the others can do without it", limit)
+
+    def _withdraw(self) -> list[Membership]:
+        core = self.node.core
+        core.stop_seeking()
+        return [membership for membership in (core.membership, *core.subgroups.values()) if membership]
+
+    def _runner(self, group: str) -> Runner | None:
+        live = (runner for runner in self.runners if not runner.membership.ended)
+        return next((runner for runner in live if runner.membership.view.group == group), None)
+
+    def _latest_result(self, group: str) -> tuple[Result, Workspace] | None:
+        runner = self._runner(group)
+        return (runner.latest, runner.workspace) if runner and runner.latest else None
+
+    def _note(self, news: News) -> None:
+        match news:
+            case Installed(view) if SUBGROUP not in view.group:
+                # From here on this process may hold progress, and must not start a group of its own.
+                self.node.core.trained = True
+                self.stats.view_changes += view.epoch > 0
+                self._log_view(view)
+            case Ended(ending=Ending.EVICTED):
+                log.warning("the group went on without this process, which %s", printable(news.reason))
+            case PeerChange(kind="expired", peer=peer) if peer.card:
+                self.mailbox.forget(peer.card.id)
+
+    def _log_view(self, view: View) -> None:
+        context, size = self.node.core.context, len(view.members)
+        if view.epoch == 0:
+            log.info("formed a group of %d: %s", size, context.names(view.members))
+        elif view.parent:
+            log.warning(
+                "the quorum is lost, so %s go on as a group of their own", context.names(view.members)
+            )
+        elif not (view.removed or view.joined):
+            log.debug("epoch %d has the same members", view.epoch)
+        for member, reason in view.removed.items():
+            level = logging.INFO if reason == LEFT else logging.WARNING
+            log.log(level, "%s %s; the group now has %d", context.name(member), printable(reason), size)
+        for member in view.joined:
+            log.info("%s joined; the group now has %d", context.name(member), size)
+
+
+def _exit() -> None:
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    for engine in list(_open):
+        engine.at_exit(interrupted)
+
+
+def _close_at_exit() -> None:
+    atexit.unregister(_exit)
+    atexit.register(_exit)
+    # A child of `multiprocessing` ends without running `atexit`.
+    if (util := sys.modules.get("multiprocessing.util")) and os.getpid() not in _finalized:
+        _finalized.add(os.getpid())
+        util.Finalize(None, _exit, exitpriority=0)
+
+
+def _disown_in_child() -> None:
+    for engine in _open:
+        engine.node.thread.forked = True
+        for runner in engine.runners:
+            runner.stop("a forked child cannot use its parent's group")
+    # Kept for good, as tidying them up would take locks that threads of the parent held.
+    _inherited.extend(_open)
+    _open.clear()
+
+
+_finalized: set[int] = set()
+_inherited: list[Engine] = []
+os.register_at_fork(after_in_child=_disown_in_child)

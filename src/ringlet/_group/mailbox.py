@@ -1,0 +1,177 @@
+"""`send` and `recv`: acknowledged sequences between two members, outside the order of the collectives.
+
+A message is numbered, and is sent again over a new connection until the receiver has all of it. It waits
+there until `recv` claims it, so a receiver's arrays are written only from a complete message.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec import Struct
+
+from ringlet._dtypes import Array
+from ringlet._group.node import Node
+from ringlet._membership.view import Count
+from ringlet._network.stream import Stream, pieces
+from ringlet._network.switchboard import Line
+
+# Past this many unclaimed bytes, a sender is held up until some `recv` waits for it.
+MAX_UNCLAIMED = 64 << 20
+GO, WAIT, HAVE = "go", "wait", "have"
+
+
+class Envelope(Struct, frozen=True):
+    number: Count
+    tag: int
+    # The layout, shapes and dtypes: in full as a digest, and in short for errors.
+    signature: int
+    text: str
+    nbytes: Count
+
+
+@dataclass(frozen=True, eq=False)
+class Letter:
+    sender: str
+    envelope: Envelope
+    content: Array
+
+
+@dataclass(eq=False)
+class _Claim:
+    sender: str | None
+    tag: int
+    letter: asyncio.Future[Letter]
+
+    def fits(self, letter: Letter) -> bool:
+        return self.sender in (None, letter.sender) and self.tag == letter.envelope.tag
+
+
+class _Outbox:
+    def __init__(self) -> None:
+        self.turn = asyncio.Lock()  # It is fair, which keeps messages in call order.
+        self.stream: Stream | None = None
+
+    def disconnect(self) -> None:
+        if self.stream:
+            self.stream.close()
+            self.stream = None
+
+
+class Mailbox:
+    """Runs on the node's thread. Each group of the node has a `box` name of its own."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._count = 0
+        self._outboxes: defaultdict[tuple[str, str], _Outbox] = defaultdict(_Outbox)
+        self._last_taken: dict[tuple[str, str], int] = {}
+        self._readers: dict[tuple[str, str], asyncio.Task[object] | None] = {}
+        self._letters: defaultdict[str, list[Letter]] = defaultdict(list)
+        self._claims: defaultdict[str, list[_Claim]] = defaultdict(list)
+        self._claimed = asyncio.Event()
+        node.channels.serve("mail", self._take_letters)
+
+    async def send(
+        self, box: str, to: str, envelope: Callable[[int], Envelope], content: list[memoryview]
+    ) -> None:
+        """Keeps trying until it is cancelled. Raises `OSError` once no connection has opened for too long."""
+        outbox = self._outboxes[box, to]
+        async with outbox.turn:
+            self._count += 1
+            numbered, failing_since = envelope(self._count), None
+            while True:
+                try:
+                    if outbox.stream is None:
+                        line = await self._node.channels.open(to, "mail", box)
+                        outbox.stream, failing_since = Stream(line.connection, self._patience()), None
+                    return await self._deliver(outbox.stream, numbered, content)
+                except OSError:
+                    outbox.disconnect()
+                    failing_since = failing_since or time.monotonic()
+                    if time.monotonic() - failing_since > self._node.settings.stall_timeout:
+                        raise
+                    await asyncio.sleep(0.1)
+                except asyncio.CancelledError:
+                    outbox.disconnect()
+                    raise
+
+    async def receive(self, box: str, sender: str | None, tag: int) -> Letter:
+        claim = _Claim(sender, tag, asyncio.Future())
+        if letter := next(filter(claim.fits, self._letters[box]), None):
+            self._letters[box].remove(letter)
+            self._claimed.set()
+            return letter
+        self._claims[box].append(claim)
+        self._claimed.set()
+        try:
+            return await claim.letter
+        finally:
+            self._claims[box].remove(claim)
+
+    def forget(self, member: str) -> None:
+        """Drop the connections to a member that is gone. What it sent can still be received."""
+        for slot in [slot for slot in self._outboxes if slot[1] == member]:
+            if not self._outboxes[slot].turn.locked():
+                self._outboxes.pop(slot).disconnect()
+        for slot, reader in self._readers.items():
+            if slot[1] == member and reader:
+                reader.cancel()
+
+    def close(self) -> None:
+        for outbox in self._outboxes.values():
+            outbox.disconnect()
+
+    def _patience(self) -> float:
+        return max(self._node.settings.silence_timeout, 2.0)
+
+    async def _deliver(self, stream: Stream, envelope: Envelope, content: list[memoryview]) -> None:
+        await stream.send_value(envelope)
+        while (reply := await stream.receive_value(str)) != HAVE:
+            if reply == GO:
+                for piece in pieces(content):
+                    await stream.send(piece)
+
+    async def _take_letters(self, line: Line) -> None:
+        box, sender = slot = line.key, line.card.id
+        if previous := self._readers.get(slot):
+            previous.cancel()
+        reader = self._readers[slot] = asyncio.current_task()
+        try:
+            with Stream(line.connection, self._patience()) as stream, contextlib.suppress(OSError):
+                while True:
+                    stream.patience = None
+                    envelope = await stream.receive_value(Envelope)
+                    stream.patience = self._node.settings.stall_timeout
+                    if envelope.number > self._last_taken.get(slot, 0):
+                        await self._take(stream, box, sender, envelope)
+                    await stream.send_value(HAVE)
+        finally:
+            if self._readers[slot] is reader:
+                del self._readers[slot]
+
+    async def _take(self, stream: Stream, box: str, sender: str, envelope: Envelope) -> None:
+        while not self._has_room(box, sender, envelope.nbytes):
+            await stream.send_value(WAIT)
+            self._claimed.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._claimed.wait(), 0.5)
+        letter = Letter(sender, envelope, np.empty(envelope.nbytes, np.uint8))
+        await stream.send_value(GO)
+        for piece in pieces([letter.content.data]):
+            await stream.receive_into(piece)
+        self._last_taken[box, sender] = envelope.number
+        claims = [claim for claim in self._claims[box] if claim.fits(letter) and not claim.letter.done()]
+        if claims:
+            claims[0].letter.set_result(letter)
+        else:
+            self._letters[box].append(letter)
+
+    def _has_room(self, box: str, sender: str, nbytes: int) -> bool:
+        if any(claim.sender in (None, sender) for claim in self._claims[box]):
+            return True
+        return nbytes + sum(letter.envelope.nbytes for letter in self._letters[box]) <= MAX_UNCLAIMED

@@ -1,0 +1,52 @@
+"""Fetching the result of an operation from a member that completed it before the view changed."""
+
+import contextlib
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from ringlet._collectives import Workspace
+from ringlet._group.node import Node
+from ringlet._membership.view import Count, Members
+from ringlet._network.stream import RECORD_SIZE, Stream, pieces
+from ringlet._network.switchboard import Line
+
+
+class Result(Struct, frozen=True):
+    """A completed operation. Its bytes are in the workspace until every member has entered the next."""
+
+    number: Count
+    nbytes: Count
+    flags: Count
+    contributors: Members
+
+
+async def fetch(node: Node, holder: str, group: str, number: int, workspace: Workspace) -> Result:
+    """Raises `OSError` if the holder cannot give it."""
+    line = await node.channels.open(holder, "result", group)
+    with Stream(line.connection, node.settings.silence_timeout) as stream:
+        result = await stream.receive_value(Result)
+        if result.number != number:
+            raise ConnectionError(f"it holds result {result.number}, not {number}")
+        for piece in pieces([workspace.result(result.nbytes)]):
+            await stream.receive_into(piece)
+    return result
+
+
+def serve(node: Node, latest: Callable[[str], tuple[Result, Workspace] | None]) -> None:
+    """`latest` gives the last result of a group that this node is in."""
+
+    async def send(line: Line) -> None:
+        # A fetch that is overtaken by the next operation belongs to an old epoch, and commits nothing.
+        with Stream(line.connection, node.settings.stall_timeout) as stream:
+            with node.lock:
+                held = latest(line.key)
+            if held is None:
+                return
+            result, workspace = held
+            with contextlib.suppress(OSError, ValueError):
+                await stream.send_value(result)
+                for offset in range(0, result.nbytes, RECORD_SIZE):
+                    await stream.send(workspace.read(offset, min(RECORD_SIZE, result.nbytes - offset)))
+
+    node.channels.serve("result", send)

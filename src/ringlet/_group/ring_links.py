@@ -1,0 +1,79 @@
+"""The data connections of an epoch. The member with the lower id opens each, when a plan first needs it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from ringlet._collectives import LinkBroken
+from ringlet._group.node import News, Node
+from ringlet._membership.actions import Ended, Installed
+from ringlet._membership.view import View
+from ringlet._network.switchboard import Line
+
+MAX_UNCLAIMED = 512
+
+
+class RingLinks:
+    """Holds each line from when it opens, which may be before its view is known, until it is claimed."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._lines: dict[tuple[str, str], Line] = {}
+        node.channels.serve("ring", self._keep)
+        node.listeners.append(self._discard_stale)
+
+    def claim(self, view: View, ranks: Sequence[int], watch: Callable[[int], None]) -> list[Line]:
+        """The caller closes the lines. `watch` gets a rank that is waited for, and raises to give up."""
+        node, key = self._node, _key(view)
+        slots = {rank: (key, view.members[rank]) for rank in ranks}
+
+        async def open_one(rank: int) -> None:
+            try:
+                await self._keep(await node.channels.open(view.members[rank], "ring", key))
+            except OSError as error:
+                raise LinkBroken(rank, str(error)) from None
+
+        async def open_mine() -> None:
+            mine = [asyncio.create_task(open_one(rank)) for rank in ranks if node.id < view.members[rank]]
+            try:
+                await asyncio.gather(*mine)
+            finally:
+                for task in mine:
+                    task.cancel()
+
+        def lacking() -> int:
+            return next((rank for rank, slot in slots.items() if slot not in self._lines), -1)
+
+        def take() -> list[Line] | None:
+            return [self._lines.pop(slot) for slot in slots.values()] if lacking() < 0 else None
+
+        node.thread.run(open_mine, lambda: watch(lacking()))
+        return node.wait(take, lambda: watch(lacking()))
+
+    def close(self) -> None:
+        self._discard(lambda key: True)
+
+    async def _keep(self, line: Line) -> None:
+        with self._node.changed:
+            if stale := self._lines.pop((line.key, line.card.id), None):
+                stale.close()
+            self._lines[line.key, line.card.id] = line
+            if len(self._lines) > MAX_UNCLAIMED:
+                self._lines.pop(next(iter(self._lines))).close()
+            self._node.changed.notify_all()
+
+    def _discard_stale(self, news: News) -> None:
+        if isinstance(news, Installed):
+            group, current = news.view.group, _key(news.view)
+            self._discard(lambda key: key.startswith(f"{group}@") and key < current)
+        elif isinstance(news, Ended):
+            self._discard(lambda key: key.startswith(f"{news.group}@"))
+
+    def _discard(self, is_stale: Callable[[str], bool]) -> None:
+        with self._node.lock:
+            for slot in [slot for slot in self._lines if is_stale(slot[0])]:
+                self._lines.pop(slot).close()
+
+
+def _key(view: View) -> str:
+    """Keys of one group sort by epoch."""
+    return f"{view.group}@{view.epoch:020}"

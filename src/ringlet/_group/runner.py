@@ -1,0 +1,253 @@
+"""Runs the operations of one membership, one at a time: all or nothing, through any change of view."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ringlet._collectives import LinkBroken, Missing, Operation, SignatureDiffers, Wire, Workspace
+from ringlet._errors import PeerLost, RingletError
+from ringlet._group import failures, repair
+from ringlet._group.node import Node
+from ringlet._group.repair import Result
+from ringlet._group.ring_links import RingLinks
+from ringlet._group.stats import Stats
+from ringlet._group.watch import ASK_AFTER, ASK_EVERY, Watch
+from ringlet._membership.membership import Membership
+from ringlet._membership.view import Call, View
+from ringlet._network.connection import Connection
+from ringlet._network.switchboard import Line
+
+MAX_DESCRIBED_LEAVES = 4096
+
+
+class _EpochOver(Exception):
+    pass
+
+
+class Runner:
+    def __init__(self, node: Node, links: RingLinks, membership: Membership, stats: Stats) -> None:
+        first = membership.released  # The view that admitted this member may since have been replaced.
+        self._node, self._links, self.membership, self.stats = node, links, membership, stats
+        self.workspace = Workspace()
+        self.watch = Watch(node, self)
+        # The last operation that was entered, the one in progress, and the last with a result.
+        self._number = max(first.done)
+        self.current: tuple[int, Operation] | None = None
+        self.latest: Result | None = None
+        # The members as of the last completed operation or boundary, which is the same on every member.
+        self.members = first.members
+        # Since the training loop last reset them: the results' flags, and the first reduction's members.
+        self.flags = 0
+        self.reducers: tuple[str, ...] | None = None
+        # Why no more operations can run here.
+        self.stopped = ""
+        self.interrupted = False
+        self._view: View | None = None
+        self._wire: Wire | None = None
+        self.lines: dict[str, Line] = {}
+        self._next_question = 0.0
+        self._failures = 0
+        membership.pending = self._describe
+
+    def run(self, operation: Operation) -> Any:
+        """Raises a `RingletError` with the caller's arrays unchanged. Any other failure leaves the group."""
+        started = time.perf_counter()
+        if self.stopped:
+            raise failures.stopped(operation.kind, self.stopped)
+        operation.begin(self.members)
+        try:
+            self._number = number = self._number + 1
+            self.current = (number, operation)
+            result = self._complete(number, operation)
+        except RingletError:
+            raise
+        except BaseException as error:
+            self.abandon(error)
+            raise
+        finally:
+            self.current = None
+        self.members = result.contributors
+        self.flags |= result.flags
+        if self.reducers is None and operation.kind == "all_reduce":
+            self.reducers = result.contributors
+        try:
+            return operation.deliver(self.workspace.result(result.nbytes), result.contributors)
+        except Missing as error:
+            lost = self._node.core.context.names(error.members) or "a member"
+            raise PeerLost(
+                f"{operation.kind} #{number} cannot be done without {lost}, which is no longer in the group. "
+                "Call it again with the present ranks."
+            ) from None
+        finally:
+            stats = self.stats
+            stats.operations += 1
+            stats.input_bytes += operation.nbytes
+            stats.seconds += time.perf_counter() - started
+
+    def stop(self, reason: str) -> None:
+        """From any thread: fail the operation in progress, and all later ones."""
+        self.stopped = self.stopped or reason
+
+    def abandon(self, cause: BaseException) -> None:
+        """Leave: the others cannot complete an operation without this member, and it cannot skip one."""
+        self.stop(f"this process left the group when {type(cause).__name__} cut an operation short")
+        self.interrupted = not isinstance(cause, Exception)
+        self._node.post(self.membership.leave)
+
+    def close(self) -> None:
+        """Only once no operation is in progress, and no member can want the last result."""
+        self._close_wire()
+        self.workspace.close()
+
+    def wire_of(self, epoch: int) -> Wire | None:
+        view, wire = self._view, self._wire
+        return wire if view is not None and view.epoch == epoch else None
+
+    def _complete(self, number: int, operation: Operation) -> Result:
+        membership, node = self.membership, self._node
+        while True:
+            view, wire = self._view, self._wire
+            if (
+                view is not membership.view
+                or membership.frozen
+                or membership.leavers
+                or membership.mismatches
+            ):
+                view, wire = self._await_view(number, operation)
+            assert view is not None and wire is not None
+            try:
+                if number <= max(view.done):
+                    result = self._repair(view, number)
+                else:
+                    boundary = node.core.boundary
+                    nbytes, flags = wire.execute(operation, number, 1 if boundary and boundary.flag else 0)
+                    result = Result(number, nbytes, flags, view.members)
+                with node.lock:
+                    if membership.complete(number, view.epoch):
+                        self.latest, self._failures = result, 0
+                        if membership.leavers:
+                            node.post(lambda: None)  # They are waiting to be told.
+                        return result
+            except _EpochOver:
+                pass
+            except SignatureDiffers:
+                node.post(self._freeze_on_mismatch, view)
+            except LinkBroken as error:
+                # A link that fails again at once must not keep the group changing views at full speed.
+                time.sleep(min(0.1 * self._failures, 0.5))
+                self._failures += 1
+                node.post(self._report_link, view, view.members[error.rank], error.reason)
+            self.stats.retries += 1
+            self._await_view(number, operation, after=view)
+
+    def _await_view(self, number: int, operation: Operation, after: View | None = None) -> tuple[View, Wire]:
+        membership = self.membership
+
+        def running() -> View | None:
+            self._raise_if_failed(number, operation)
+            return None if membership.frozen or membership.view is after else membership.view
+
+        view = self._node.wait(running)
+        if view is not self._view or self._wire is None:
+            # Every member of a new view has stopped using the old links, so none takes this for a fault.
+            self._close_wire()
+            rank = view.members.index(self._node.id)
+            self._wire = Wire(
+                view.members,
+                rank,
+                view.order,
+                self.workspace,
+                encrypt=view.encrypt,
+                connect=self._connect,
+                watch=self._watch,
+            )
+            self._view = view
+        return view, self._wire
+
+    def _raise_if_failed(self, number: int, operation: Operation) -> None:
+        membership, label = self.membership, f"{operation.kind} #{number}"
+        if calls := membership.mismatches.pop(number, None):
+            raise failures.mismatch(label, calls, self._node.name)
+        if self.stopped:
+            raise failures.stopped(label, self.stopped)
+        if leaver := self._leaver_before(number):
+            raise failures.peer_lost(
+                label, f"{self._node.name(leaver)} left the group without making this call"
+            )
+        if membership.ended:
+            raise failures.ended(label, membership.ended)
+
+    def _leaver_before(self, number: int) -> str | None:
+        if self.membership.terms.elastic:
+            return None
+        return next((member for member, done in list(self.membership.leavers.items()) if done < number), None)
+
+    def _check_epoch(self) -> None:
+        membership = self.membership
+        if membership.frozen or membership.view is not self._view or self.stopped:
+            raise _EpochOver
+        if membership.leavers and self._leaver_before(self._number):
+            raise _EpochOver
+
+    def _watch(self, rank: int, idle: float) -> None:
+        self._check_epoch()
+        if idle >= ASK_AFTER and (now := time.monotonic()) >= self._next_question:
+            assert self._view is not None
+            self._next_question = now + ASK_EVERY
+            self._node.post(self.watch.waiting, self._view.members[rank] if rank >= 0 else None, idle)
+
+    def _connect(self, ranks: Sequence[int]) -> list[Connection]:
+        assert self._view is not None
+        started = time.monotonic()
+        lines = self._links.claim(
+            self._view, ranks, lambda rank: self._watch(rank, time.monotonic() - started)
+        )
+        self.lines = self.lines | {line.card.id: line for line in lines}
+        return [line.connection for line in lines]
+
+    def _repair(self, view: View, number: int) -> Result:
+        node, holders = self._node, view.holders()
+        holder = holders[(view.members.index(node.id) + view.epoch) % len(holders)]
+        try:
+            result = node.thread.run(
+                lambda: repair.fetch(node, holder, view.group, number, self.workspace), self._check_epoch
+            )
+        except TimeoutError:
+            # The holder may only be stopped, which is for the long limit to judge.
+            node.post(self._freeze, view)
+            raise _EpochOver from None
+        except OSError as error:
+            raise LinkBroken(view.members.index(holder), f"a result cannot be fetched: {error}") from None
+        self.stats.repairs += 1
+        return result
+
+    def _close_wire(self) -> None:
+        wire, self._wire, self._view = self._wire, None, None
+        if wire is not None:
+            self.stats.sent_bytes += sum(map(wire.sent, range(wire.size)))
+            self.stats.received_bytes += sum(map(wire.received, range(wire.size)))
+            self.stats.waited_seconds += wire.waited
+        lines, self.lines = self.lines, {}
+        for line in lines.values():
+            line.close()
+
+    # On the node's thread.
+
+    def _describe(self, detailed: bool) -> Call | None:
+        if (current := self.current) is None:
+            return None
+        number, operation = current
+        leaves = tuple(leaf[:200] for leaf in operation.leaves()[:MAX_DESCRIBED_LEAVES]) if detailed else ()
+        return Call(number, operation.signature, operation.call, leaves)
+
+    def _freeze(self, view: View) -> None:
+        if self.membership.view is view:
+            self.membership.freeze()
+
+    def _freeze_on_mismatch(self, view: View) -> None:
+        if self.membership.view is view:
+            self.membership.freeze(mismatch=True)
+
+    def _report_link(self, view: View, peer: str, how: str) -> None:
+        if self.membership.view is view:
+            self.membership.link_failed(peer, how)

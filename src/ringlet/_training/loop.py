@@ -1,0 +1,160 @@
+"""The elastic loop behind `Group.steps`."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+from ringlet import _collectives
+from ringlet._errors import Evicted
+from ringlet._group import failures
+from ringlet._group.collectives import Collectives
+from ringlet._group.runner import Runner
+from ringlet._training import admission, agreement
+from ringlet._training.checkpoints import Checkpoints
+from ringlet._training.handover import Donor
+from ringlet._training.state import State
+
+log = logging.getLogger("ringlet")
+
+
+class Step:
+    """One step of `Group.steps`. Run its body inside `with step:`.
+
+    If this member is evicted in there, the rest of the body is skipped. It then rejoins, takes the group's
+    state, and goes on at the group's step.
+    """
+
+    __module__ = "ringlet"
+
+    def __init__(self, index: int) -> None:
+        #: The number of steps that the group has completed.
+        self.index = index
+        self._evicted = False
+
+    def __repr__(self) -> str:
+        return f"Step(index={self.index})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        self._evicted = isinstance(error, Evicted)
+        return self._evicted
+
+
+@dataclass(frozen=True)
+class Schedule:
+    count: int
+    checkpoints: Checkpoints | None
+    checkpoint_every: int
+    drift_every: int | None
+
+
+class Loop:
+    """`enter` and `finish` block, and each returns the next step, or None after the last."""
+
+    def __init__(self, group: Collectives, donor: Donor, state: State, schedule: Schedule) -> None:
+        self._group, self._node = group, group._engine.node
+        self._donor, self._state, self._schedule = donor, state, schedule
+        self._schema = state.schema()
+        self._latest_at_start: object = None
+
+    def __iter__(self) -> Iterator[Step]:
+        try:
+            step = self.enter()
+            while step is not None:
+                yield step
+                step = self.finish(step)
+        finally:
+            self.close()
+
+    def enter(self) -> Step | None:
+        self._node.call(lambda: setattr(self._node.core, "schema", self._schema))
+        if self._group._runner is None:
+            return self._begin(self._join(returning=False))
+        try:
+            return self._begin(self._start_together())
+        except Evicted:
+            return self._begin(self._join(returning=True))
+
+    def finish(self, step: Step) -> Step | None:
+        self._group._turns.drain_operations()
+        try:
+            if not step._evicted:
+                self._conclude(step.index + 1)
+                return self._begin(step.index + 1)
+        except Evicted:
+            pass
+        return self._begin(self._join(returning=True))
+
+    def close(self) -> None:
+        """Outside the loop there is no state to give or take."""
+        if not self._node.thread.forked:
+            self._node.post(setattr, self._node.core, "schema", "")
+
+    @property
+    def _runner(self) -> Runner:
+        return self._group._admitted("steps")
+
+    def _start_together(self) -> int:
+        index = agreement.start(self._group, self._state, self._schedule.checkpoints)
+        self._pause_if_wanted(index)
+        return index
+
+    def _join(self, *, returning: bool) -> int:
+        group, engine = self._group, self._group._engine
+        while True:
+            if group._runner is not None:
+                group._turns.drain_operations()
+                evicted, group._runner = group._runner, None
+                engine.retire(evicted)
+            group._runner = engine.add_runner(admission.enter(self._node, self._state, returning=returning))
+            if (index := self._node.core.first_step) is not None:
+                log.info("joined at step %d", index)
+                return index
+            try:
+                return self._start_together()  # The group that it had found is gone, and it founded another.
+            except Evicted:
+                returning = True
+
+    def _begin(self, index: int) -> Step | None:
+        if index >= self._schedule.count:
+            return None
+        runner = self._runner
+        runner.reducers, self._latest_at_start = None, runner.latest
+        for value in self._state.objects:
+            if hook := getattr(value, "_begin_step", None):
+                hook(runner.members, self._node.id)
+        return Step(index)
+
+    def _conclude(self, index: int) -> None:
+        """What follows a step's body. All members take the same branches, as they saw the same results."""
+        runner, schedule = self._runner, self._schedule
+        if runner.membership.ended and runner.membership.terms.elastic:
+            raise failures.ended(f"step {index - 1}", runner.membership.ended)
+        if runner.latest is self._latest_at_start:
+            self._barrier(f"the end of step {index - 1}")  # Something must carry the flag.
+        for value in self._state.objects:
+            if hook := getattr(value, "_end_step", None):
+                hook(runner.reducers or runner.members)
+        if schedule.drift_every and index % schedule.drift_every == 0 and len(runner.members) > 1:
+            agreement.mend_drift(self._group, self._state, index)
+        if schedule.checkpoints and (index % schedule.checkpoint_every == 0 or index == schedule.count):
+            # A member about to be evicted can hold one result that the others never see, but not two.
+            self._barrier(f"the checkpoint before step {index}")
+            view = runner.membership.view
+            schedule.checkpoints.save(self._state.snapshot(), step=index, group=view.group, epoch=view.epoch)
+        self._pause_if_wanted(index)
+
+    def _pause_if_wanted(self, index: int) -> None:
+        runner = self._runner
+        terms = runner.membership.terms
+        wanted = terms.elastic and (runner.flags or len(runner.members) < terms.min_size)
+        runner.flags = 0
+        if wanted and index < self._schedule.count:
+            admission.park(self._node, runner, self._donor, self._state, index)
+
+    def _barrier(self, label: str) -> None:
+        self._group._now(_collectives.barrier(label), None)
