@@ -1,0 +1,46 @@
+import inspect
+import json
+
+import click
+from click.testing import CliRunner
+
+import ringlet
+from ringlet._cli import COMMANDS, main
+from ringlet._cli.options import KEYWORDS, join_options
+
+
+def settings_from(*arguments):
+    @click.command()
+    @join_options()
+    def show(settings):
+        click.echo(json.dumps(settings))
+
+    return json.loads(CliRunner().invoke(show, arguments, catch_exceptions=False).stdout)
+
+
+def test_only_typed_options_reach_join():
+    assert set(KEYWORDS) <= set(inspect.signature(ringlet.join).parameters)
+    assert settings_from() == {}
+    assert settings_from(
+        "--no-encrypt", "--fixed", "--peers", "a, [::1]:5,", "--peers=b", "--min-size=2"
+    ) == {
+        "encrypt": False,
+        "elastic": False,
+        "peers": ["a", "[::1]:5", "b"],
+        "min_size": 2,
+    }
+
+
+def test_help_loads_every_command():
+    result = CliRunner().invoke(main, ["--help"], catch_exceptions=False)
+    assert [line.split()[0] for line in result.stdout.partition("Commands:\n")[2].splitlines()] == [*COMMANDS]
+
+
+def test_an_error_is_one_line_without_terminal_escapes(monkeypatch):
+    def join(**settings):
+        raise ringlet.PeerLost("\x1b[2Jstudio left")
+
+    monkeypatch.setattr(ringlet, "join", join)
+    result = CliRunner().invoke(main, ["bench"])
+    assert result.exit_code == 1
+    assert result.stderr.splitlines()[-1] == r"Error: \x1b[2Jstudio left"
