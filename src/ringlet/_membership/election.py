@@ -150,7 +150,10 @@ class Election:
         if not self._all_answered(self._promises, voter):
             return
         reports = {member: promise.report for member, promise in self._promises.items()}
-        if self._is_quorum(reports, voter):
+        if self._context.liveness.healing(self._view.members) and any(r.bad for r in reports.values()):
+            # A cut is healing, and that member may not have noticed yet. Ask again.
+            self._retreat()
+        elif self._is_quorum(reports, voter):
             view = self._already_accepted() or voter.propose(reports)
             self._ask(Accept(self._view.group, self._view.epoch, ballot, view))
         elif forked := voter.fork(reports):

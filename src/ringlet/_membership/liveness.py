@@ -96,7 +96,8 @@ class Liveness:
 
     def healing(self, peers: Iterable[str]) -> bool:
         """Whether one of `peers` is just back from a silence, so that more may follow."""
-        return any(self.now - self._peer(peer).returned < self.silence / 2 for peer in peers)
+        since = self.now - self.silence / 2
+        return any(self._peers[peer].returned > since for peer in peers if peer in self._peers)
 
     def suspected(self, peer: str) -> bool:
         return self.quiet_for(peer) >= self.stall or self.silent(peer)
