@@ -1,0 +1,46 @@
+"""The long search: `python -m tests.simulator [--seconds N] [--seed N]`. It stops at a counterexample."""
+
+import argparse
+import math
+import time
+from collections import Counter
+from itertools import count, product
+
+from tests.simulator.search import KINDS, MODES, Setup, explore, sample
+
+
+def exhaust(deadline, seed):
+    for faults, size, mode in product((1, 2), (2, 3), MODES):
+        runs = 0
+        for _ in explore(Setup(mode, size, seed), *[KINDS] * faults):
+            runs += 1
+            if time.process_time() >= deadline:
+                print(f"{mode}, {size} members, up to {faults} of the faults: stopped after {runs} runs")
+                return
+        print(f"{mode}, {size} members, up to {faults} of the faults: all {runs} runs", flush=True)
+
+
+def draw(deadline, seeds):
+    outcomes, runs, views = Counter(), 0, 0
+    for seed in seeds:
+        world, ended = sample(seed)
+        outcomes += ended
+        runs += 1
+        views += len(world.monitor.epochs)
+        if time.process_time() >= deadline:
+            break
+    print(f"4 to 8 members: {runs} runs with {views} views; processes ended as {dict(outcomes)}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulator", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="of CPU time (default: until done)")
+    parser.add_argument("--seed", type=int, default=0, help="picks the schedules and the random faults")
+    arguments = parser.parse_args()
+    start = time.process_time()
+    draw(start + min(arguments.seconds / 3, 600), count(arguments.seed * 1_000_000))
+    exhaust(start + arguments.seconds, arguments.seed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""One simulated process: the real core, fed as the mesh feeds it, and the program that uses it."""
+
+from random import Random
+
+from ringlet._membership.actions import Send, Warn
+from ringlet._membership.core import Core
+from tests.simulator.network import CLOSED, GOODBYE, OPEN, SILENCE, STALL
+from tests.simulator.program import Program
+
+
+class Node:
+    def __init__(self, world, name, job):
+        self.world, self.name = world, name
+        self.core = Core(name, silence=SILENCE, stall=STALL, random=Random(world.random.getrandbits(32)))
+        self.program = Program(self, job)
+        self.alive = True
+        self.paused = 0
+        self.links = {}
+        # The serial number of the last link to each peer that it has ever had one to.
+        self.met = {}
+        self.warnings = []
+        self._paused_at = 0.0
+        self._lost = world.clock.now
+        self._unread = []
+        self._active_at = world.clock.now
+        self._next_tick = float("inf")
+
+    @property
+    def running(self):
+        return self.alive and not self.paused
+
+    @property
+    def now(self):
+        """Its own clock, which does not count its pauses."""
+        return self.world.clock.now - self._lost
+
+    @property
+    def membership(self):
+        return self.core.membership
+
+    @property
+    def outcome(self):
+        return self.program.outcome
+
+    def wake(self):
+        if self.running:
+            self._after_event()
+
+    def readable(self, pipe):
+        if self.paused:
+            self._unread.append(pipe)
+        elif self.alive and pipe.link is None:
+            self._after_event()
+        elif self.alive:
+            self._catch_up()
+            if self._read(pipe.link, pipe.source, pipe.landed.popleft()):
+                self._after_event()
+
+    def refused(self, peer):
+        if not self.core.liveness.dead(peer):
+            self.core.died(peer, "has died")
+            self._after_event()
+
+    def host_answered(self, peer):
+        self._catch_up()
+        self.core.liveness.host_answered(peer)
+
+    def pause(self):
+        if not self.paused:
+            self._paused_at = self.world.clock.now
+        self.paused += 1
+
+    def resume(self):
+        self.paused -= 1
+        if not self.running:
+            return
+        self._lost += self.world.clock.now - self._paused_at
+        unread, self._unread, self._next_tick = self._unread, [], float("inf")
+        # Its threads wake in any order. Each pipe is still read from the front.
+        for pipe in unread:
+            self.world.clock.after(self.world.network.latency(), self.readable, pipe)
+        self.world.clock.after(self.world.network.latency(), self.wake)
+        self.dial_all()
+
+    def dial_all(self):
+        for peer in self.world.nodes:
+            if peer != self.name and peer not in self.links:
+                self.world.network.dial_soon(self.name, peer)
+
+    def exit(self):
+        self.alive = False
+        self.world.network.disconnect(self.name, flush=True, goodbye=True)
+
+    def settle(self):
+        actions = self.core.settle()
+        for action in actions:
+            self.world.monitor.acted(self, action)
+            if isinstance(action, Warn):
+                self.warnings.append(action.text)
+            elif isinstance(action, Send):
+                for peer in action.peers:
+                    if (link := self.links.get(peer)) and not link.broken:
+                        self.world.network.send(link.inbound[peer], action.message)
+        return bool(actions)
+
+    def _read(self, link, peer, item):
+        core = self.core
+        if item is OPEN:
+            if link.serial < self.met.get(peer, -1):
+                return False
+            if self.links.pop(peer, None):
+                core.link_down(peer)
+                self.settle()
+            self.links[peer], self.met[peer] = link, link.serial
+            core.link_up(peer)
+        elif self.links.get(peer) is not link:
+            if item is CLOSED:
+                self.world.network.dial_soon(self.name, peer)
+            return False
+        elif item is GOODBYE:
+            del self.links[peer]
+            core.died(peer, "has exited")
+        elif item is CLOSED or isinstance(item, tuple):
+            del self.links[peer]
+            core.link_down(peer, 0.0 if item is CLOSED else item[1])
+            self.world.network.dial_soon(self.name, peer)
+        else:
+            self.world.monitor.deliver(self, peer, item)
+        return True
+
+    def _catch_up(self):
+        """An idle core's time is up to one slow tick old."""
+        if self.now - self.core.liveness.now > 0.25:
+            self.core.tick(self.now)
+
+    def _after_event(self):
+        self._catch_up()
+        self.settle()
+        self._active_at = self.world.clock.now
+        self.world.trace.append(self.name)
+        self._drive()
+
+    def _drive(self):
+        self.program.resume()
+        # Ticks thin out while nothing happens, so that waiting out a long limit is cheap.
+        now = self.world.clock.now
+        due = now + min(0.05 + (now - self._active_at) / 3, 1.0)
+        if self.alive and due < self._next_tick - 0.05:
+            self._next_tick = due
+            self.world.clock.at(due, self._tick, due)
+
+    def _tick(self, due):
+        if self.running and due == self._next_tick:
+            self._next_tick = float("inf")
+            self.core.tick(self.now)
+            if self.settle():
+                self._active_at = self.world.clock.now
+                self.world.trace.append(self.name)
+            self._drive()

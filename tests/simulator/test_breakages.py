@@ -1,0 +1,105 @@
+"""The simulator's own test: each of these mistakes must break an invariant."""
+
+import pytest
+
+from ringlet._collectives.builder import ALIGNMENT, Builder
+from ringlet._collectives.forms import Reduction
+from ringlet._collectives.plan import INBOUND, RESULT, STAGING
+from ringlet._membership import election, membership
+from ringlet._membership.boundary import Boundary
+from ringlet._membership.core import Core
+from ringlet._membership.departures import Departures
+from ringlet._membership.liveness import Liveness
+from tests.simulator.data import plan_for
+from tests.simulator.invariants import Violation
+from tests.simulator.search import Setup, explore
+
+
+def skip_the_freeze_check(patch):
+    def complete(self, number, epoch):
+        self.done = number
+        return True
+
+    patch.setattr(membership.Membership, "complete", complete)
+
+
+def write_partial_sums_into_the_result(patch):
+    fold = Reduction.fold
+
+    def leaky_fold(self, plan, start, stop, out, partial, merge):
+        fold(self, plan, start, stop, out, partial, merge)
+        if out >= STAGING:
+            plan.copy(INBOUND, RESULT + start, out, stop - start)
+
+    patch.setattr(Reduction, "fold", leaky_fold)
+
+
+def gather_from_the_wrong_chunk(patch):
+    """For three chunks of one cell each."""
+
+    def shifted(transfer):
+        def method(self, peer, operand, nbytes, *rest):
+            if RESULT <= operand < STAGING:
+                operand = RESULT + (operand - RESULT + ALIGNMENT) % (3 * ALIGNMENT)
+            transfer(self, peer, operand, nbytes, *rest)
+
+        return method
+
+    patch.setattr(Builder, "send", shifted(Builder.send))
+    patch.setattr(Builder, "receive", shifted(Builder.receive))
+
+
+def ignore_accepted_views(patch):
+    patch.setattr(election.Election, "_already_accepted", lambda self: None)
+
+
+def trust_a_bare_reset(patch):
+    patch.setattr(Core, "link_down", lambda self, peer, silent_for=0.0: self.died(peer, "was reset"))
+
+
+def count_a_bare_half_as_a_quorum(patch):
+    for module in (election, membership):
+        patch.setattr(module, "is_quorum", lambda members, voters, dead: 2 * len(voters) >= len(members))
+
+
+def suspect_a_stopped_process_as_soon_as_a_silent_host(patch):
+    patch.setattr(Liveness, "suspected", lambda self, peer: self.quiet_for(peer) >= self.silence)
+
+
+def give_way_to_any_parked_rival(patch):
+    patch.setattr(Boundary, "_must_yield", lambda self, step, rivals: any(s.parked for s in rivals))
+
+
+def leave_without_telling_anyone(patch):
+    patch.setattr(Departures, "announce", lambda self, peers, group, done: None)
+
+
+# Each mistake, the faults whose placing finds it, and the invariant that it breaks.
+BREAKAGES = [
+    (skip_the_freeze_check, Setup("elastic", 3), ["reset"], 5),
+    (write_partial_sums_into_the_result, Setup("elastic", 3), ["pause"], 6),
+    (gather_from_the_wrong_chunk, Setup("elastic", 3), ["crash"], 3),
+    (ignore_accepted_views, Setup("elastic", 3), ["reset", "crash"], 1),
+    (trust_a_bare_reset, Setup("elastic", 2), ["reset"], 11),
+    (count_a_bare_half_as_a_quorum, Setup("elastic", 2), ["isolate"], 1),
+    (suspect_a_stopped_process_as_soon_as_a_silent_host, Setup("elastic", 3), ["pause"], 11),
+    (give_way_to_any_parked_rival, Setup("merge", 4), ["pause"], 10),
+    (leave_without_telling_anyone, Setup("elastic", 2), [], 13),
+]
+
+
+@pytest.fixture
+def patch(monkeypatch):
+    plan_for.cache_clear()
+    yield monkeypatch
+    plan_for.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "setup", "kinds", "invariant"), BREAKAGES, ids=[b[0].__name__ for b in BREAKAGES]
+)
+def test_the_search_finds(patch, mistake, setup, kinds, invariant):
+    mistake(patch)
+    with pytest.raises(Violation) as caught:
+        list(explore(setup, *([kind] for kind in kinds)))
+    assert caught.value.invariant == invariant
