@@ -9,6 +9,7 @@ from ringlet._collectives.compression import Compression
 from ringlet._errors import Evicted, JoinTimeout, MismatchError, PeerLost, QuorumLost, RingletError
 from ringlet._group.collectives import ReduceOp
 from ringlet._group.member import Member
+from ringlet._group.topology import ClusterTopology, Link
 from ringlet._group.turns import Future
 from ringlet._network.identity import NodeIdentity
 from ringlet._network.profile import NodeProfile
@@ -16,11 +17,13 @@ from ringlet._training.loop import Step
 from ringlet._training.sampler import Sampler
 
 __all__ = [
+    "ClusterTopology",
     "Compression",
     "Evicted",
     "Future",
     "Group",
     "JoinTimeout",
+    "Link",
     "Member",
     "MismatchError",
     "NodeIdentity",

@@ -10,6 +10,7 @@ from ringlet._group.collectives import Collectives
 from ringlet._group.engine import Engine
 from ringlet._group.formation import form
 from ringlet._group.node import NodeOptions
+from ringlet._group.topology import ClusterTopology
 from ringlet._settings import Settings
 from ringlet._text import printable
 from ringlet._training.checkpoints import Checkpoints
@@ -45,6 +46,11 @@ class Group(Collectives):
     def admitted(self) -> bool:
         """False for a newcomer to a running elastic group, until `steps` admits it."""
         return self._runner is not None
+
+    @property
+    def topology(self) -> ClusterTopology:
+        """The members, the links between them and the ring. Waits a few seconds at most for measurements."""
+        return self._engine.topology()
 
     def steps(
         self,

@@ -15,6 +15,8 @@ from ringlet._group.repair import Result
 from ringlet._group.ring_links import RingLinks
 from ringlet._group.runner import Runner
 from ringlet._group.stats import Stats
+from ringlet._group.survey import Survey
+from ringlet._group.topology import ClusterTopology
 from ringlet._membership.actions import Ended, Ending, Installed
 from ringlet._membership.core import SUBGROUP
 from ringlet._membership.membership import Membership
@@ -42,6 +44,7 @@ class Engine:
         self.at_exit: Callable[[bool], None] = lambda hurry: self.close(hurry=hurry)
         self._links = RingLinks(node)
         self.mailbox = Mailbox(node)
+        self.survey = Survey(node)
         repair.serve(node, self._latest_result)
         watch.serve(node, lambda group: runner.watch if (runner := self._runner(group)) else None)
         node.listeners.append(self._note)
@@ -54,6 +57,10 @@ class Engine:
         except BaseException:
             self.close(hurry=True)
             raise
+
+    def topology(self) -> ClusterTopology:
+        """What is known now. Not for the node's own thread, which calls `survey.snapshot`."""
+        return self.node.call(self.survey.snapshot)
 
     def add_runner(self, membership: Membership) -> Runner:
         runner = Runner(self.node, self._links, membership, self.stats)
