@@ -1,4 +1,4 @@
-"""The long search: `python -m tests.simulator [--seconds N] [--seed N]`. It stops at a counterexample."""
+"""The long search: `python -m tests.simulator --help`. It stops at a counterexample."""
 
 import argparse
 import math
@@ -9,15 +9,15 @@ from itertools import count, product
 from tests.simulator.search import KINDS, MODES, Setup, explore, sample
 
 
-def exhaust(deadline, seed):
+def exhaust(deadline, seed, kinds):
     for faults, size, mode in product((1, 2), (2, 3), MODES):
-        runs = 0
-        for _ in explore(Setup(mode, size, seed), *[KINDS] * faults):
+        label, runs = f"{mode}, {size} members, {'one fault' if faults == 1 else 'two faults'}", 0
+        for _ in explore(Setup(mode, size, seed), *[kinds] * faults):
             runs += 1
             if time.process_time() >= deadline:
-                print(f"{mode}, {size} members, up to {faults} of the faults: stopped after {runs} runs")
+                print(f"{label}: stopped after {runs} runs")
                 return
-        print(f"{mode}, {size} members, up to {faults} of the faults: all {runs} runs", flush=True)
+        print(f"{label}: all {runs} runs", flush=True)
 
 
 def draw(deadline, seeds):
@@ -36,10 +36,11 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulator", description=__doc__)
     parser.add_argument("--seconds", type=float, default=math.inf, help="of CPU time (default: until done)")
     parser.add_argument("--seed", type=int, default=0, help="picks the schedules and the random faults")
+    parser.add_argument("--faults", nargs="+", choices=KINDS, default=KINDS, help="to place at every event")
     arguments = parser.parse_args()
     start = time.process_time()
     draw(start + min(arguments.seconds / 3, 600), count(arguments.seed * 1_000_000))
-    exhaust(start + arguments.seconds, arguments.seed)
+    exhaust(start + arguments.seconds, arguments.seed, arguments.faults)
 
 
 if __name__ == "__main__":

@@ -123,9 +123,10 @@ class Run:
         if pipe.flying:
             if world.clock.now - pipe.moved >= SILENCE:
                 raise LinkBroken(peer, "stalled")
-        elif pipe.broken or world.nodes[peer].program.has_closed(self._view):
-            if world.network.reachable(self._node.name, peer, data=True):
-                raise LinkBroken(peer, "closed")
+            return
+        closed = pipe.broken or world.nodes[peer].program.has_closed(self._view)
+        if closed and world.network.reachable(self._node.name, peer, data=True):
+            raise LinkBroken(peer, "closed")
 
     def _read(self, operand, nbytes):
         if operand < RESULT:

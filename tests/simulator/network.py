@@ -32,7 +32,7 @@ class Clock:
 
 
 class Pipe:
-    """One direction of a connection. What has `landed` is in the receiver's kernel, and outlives the sender."""
+    """Half a connection. What has `landed` is in the receiver's kernel, and outlives the sender."""
 
     def __init__(self, source, target, link=None):
         self.source, self.target = source, target

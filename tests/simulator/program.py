@@ -102,6 +102,7 @@ class Program:
                 yield
         self._membership = core.membership
         self._number = core.membership.done
+        core.trained = True
         if core.first_step is None:
             self.history = []
         self.step = core.first_step or 0
@@ -129,7 +130,6 @@ class Program:
     def _train(self):
         membership, terms = self._membership, self.job.terms
         while self.step < self.job.steps:
-            self._core.trained = True
             if self.job.pace:
                 yield from self._sleep(self.job.pace)
             stop = False
@@ -217,7 +217,8 @@ class Program:
                 yield from self._wait(started)
             if self._is_over(view):
                 return None
-            if holder.program.has_closed(view):
+            group = holder.membership and holder.membership.view.group
+            if group not in (view.group, view.parent) or holder.program.has_closed(view):
                 raise LinkBroken(holder.name, "closed")
             held, contributors, flag = holder.program._in_s
             self._world.monitor.serves(holder, held, number)

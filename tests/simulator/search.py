@@ -1,4 +1,4 @@
-"""Two ways to look for a counterexample: place faults at every event of a schedule, or draw them at random."""
+"""Looking for a counterexample: place faults at every event of a schedule, or draw them at random."""
 
 from collections import Counter
 from dataclasses import dataclass, replace

@@ -47,6 +47,14 @@ def test_either_of_two_survives_the_crash_of_the_other_within_a_second(victim):
     assert world.clock.now - world.last_fault < 1
 
 
+@pytest.mark.parametrize("victim", "acd")
+def test_a_silent_host_is_dropped_soon_after_the_silence_limit_and_not_before(victim):
+    world = World().form("abcd", JOB).run_for(1)
+    world.isolate(victim)
+    world.run_until(lambda: victim not in members(world, "b"))
+    assert SILENCE <= world.clock.now - world.last_fault < SILENCE + 1
+
+
 def test_two_wait_out_a_cut_cable_and_the_resets_that_follow_it():
     world = World().form("ab", JOB).run_for(1)
     world.cut("a", "b", 0.8 * STALL)

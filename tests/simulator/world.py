@@ -167,7 +167,7 @@ class World:
         return all(set(node.membership.view.members) == {node.name for node in alive} for node in alive)
 
     def run(self):
-        """Run until every process has exited, or rightly waits for more members. Returns how each one ended."""
+        """Run until every process has exited, or rightly waits for more members. Says how each ended."""
         self.run_until(lambda: self.clock.now >= self.last_fault or not self._waiting())
         epochs = len(self.monitor.epochs)
         while self._waiting() and not self._overdue():
