@@ -10,6 +10,7 @@ from ringlet._errors import Evicted, JoinTimeout, MismatchError, PeerLost, Quoru
 from ringlet._group.collectives import ReduceOp
 from ringlet._group.member import Member
 from ringlet._group.topology import ClusterTopology, Link
+from ringlet._group.metrics import Metrics
 from ringlet._group.turns import Future
 from ringlet._network.identity import NodeIdentity
 from ringlet._network.profile import NodeProfile
@@ -25,6 +26,7 @@ __all__ = [
     "JoinTimeout",
     "Link",
     "Member",
+    "Metrics",
     "MismatchError",
     "NodeIdentity",
     "NodeProfile",

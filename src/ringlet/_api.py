@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from ringlet._group.collectives import Collectives
 from ringlet._group.engine import Engine
 from ringlet._group.formation import form
+from ringlet._group.metrics import Metrics, snapshot
 from ringlet._group.node import NodeOptions
 from ringlet._group.topology import ClusterTopology
 from ringlet._settings import Settings
@@ -73,6 +74,9 @@ class Group(Collectives):
         few members remain, and `JoinTimeout` or `Evicted` if the group does not take this process in.
         """
         return iter(self._loop(count, state, checkpoint, checkpoint_every, drift_every))
+
+    def metrics_snapshot(self) -> Metrics:
+        return snapshot(self._engine)
 
     def close(self) -> None:
         """Leave in good order: finish what was started, and stay until the others have the last result.

@@ -99,9 +99,10 @@ class Runner:
         self._close_wire()
         self.workspace.close()
 
-    def wire_of(self, epoch: int) -> Wire | None:
+    def wire_of(self, epoch: int | None) -> Wire | None:
+        """The links in use, if they are those of `epoch` or none is named."""
         view, wire = self._view, self._wire
-        return wire if view is not None and view.epoch == epoch else None
+        return wire if view is not None and epoch in (None, view.epoch) else None
 
     def _complete(self, number: int, operation: Operation) -> Result:
         membership, node = self.membership, self._node
@@ -202,6 +203,8 @@ class Runner:
         lines = self._links.claim(
             self._view, ranks, lambda rank: self._watch(rank, time.monotonic() - started)
         )
+        # A link opens only once both ends have entered the operation.
+        self.stats.waited_seconds += time.monotonic() - started
         self.lines = self.lines | {line.card.id: line for line in lines}
         return [line.connection for line in lines]
 
