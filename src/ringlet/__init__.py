@@ -4,13 +4,18 @@ with ringlet.join(size=2) as group:  # the same line on every machine
     group.all_reduce(gradients, op="mean")
 """
 
+from ringlet._aio.auto_discovery import AutoDiscoveryBackend
+from ringlet._aio.config import AutoDiscoveryConfig, DistributedConfig
+from ringlet._aio.context import DistributedBackend, DistributedContext
+from ringlet._aio.events import PeerEvent
+from ringlet._aio.ring import RingBackend
 from ringlet._api import Group, join
 from ringlet._collectives.compression import Compression
 from ringlet._errors import Evicted, JoinTimeout, MismatchError, PeerLost, QuorumLost, RingletError
 from ringlet._group.collectives import ReduceOp
 from ringlet._group.member import Member
-from ringlet._group.topology import ClusterTopology, Link
 from ringlet._group.metrics import Metrics
+from ringlet._group.topology import ClusterTopology, Link
 from ringlet._group.turns import Future
 from ringlet._network.identity import NodeIdentity
 from ringlet._network.profile import NodeProfile
@@ -18,8 +23,13 @@ from ringlet._training.loop import Step
 from ringlet._training.sampler import Sampler
 
 __all__ = [
+    "AutoDiscoveryBackend",
+    "AutoDiscoveryConfig",
     "ClusterTopology",
     "Compression",
+    "DistributedBackend",
+    "DistributedConfig",
+    "DistributedContext",
     "Evicted",
     "Future",
     "Group",
@@ -30,9 +40,11 @@ __all__ = [
     "MismatchError",
     "NodeIdentity",
     "NodeProfile",
+    "PeerEvent",
     "PeerLost",
     "QuorumLost",
     "ReduceOp",
+    "RingBackend",
     "RingletError",
     "Sampler",
     "Step",

@@ -1,6 +1,5 @@
 """`join`, and the `Group` that it returns."""
 
-import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
@@ -12,8 +11,7 @@ from ringlet._group.formation import form
 from ringlet._group.metrics import Metrics, snapshot
 from ringlet._group.node import NodeOptions
 from ringlet._group.topology import ClusterTopology
-from ringlet._settings import Settings
-from ringlet._text import printable
+from ringlet._settings import Settings, whole
 from ringlet._training.checkpoints import Checkpoints
 from ringlet._training.handover import Donor
 from ringlet._training.loop import Loop, Schedule, Step
@@ -93,9 +91,9 @@ class Group(Collectives):
         checkpoint_every: int,
         drift_every: int | None,
     ) -> Loop:
-        count = _whole("count", count, least=0)
-        checkpoint_every = _whole("checkpoint_every", checkpoint_every, least=1)
-        drift_every = None if drift_every is None else _whole("drift_every", drift_every, least=1)
+        count = whole("count", count, least=0)
+        checkpoint_every = whole("checkpoint_every", checkpoint_every, least=1)
+        drift_every = None if drift_every is None else whole("drift_every", drift_every, least=1)
         wrapped = State({} if state is None else state)
         checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
         return Loop(self, self._donor, wrapped, Schedule(count, checkpoints, checkpoint_every, drift_every))
@@ -113,14 +111,6 @@ class Group(Collectives):
             raise
         finally:
             engine.close(hurry=hurry)
-
-
-def _whole(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {printable(repr(value))}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return int(value)
 
 
 def join(

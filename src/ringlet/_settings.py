@@ -3,7 +3,7 @@
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -42,11 +42,11 @@ class Settings:
     trust_refusals: bool = True
 
     @classmethod
-    def resolve(cls, **arguments: Any) -> "Settings":
+    def resolve(cls, defaults: Mapping[str, Any] | None = None, /, **arguments: Any) -> "Settings":
         """Take each keyword that is missing or None from its RINGLET_* variable, or else its default."""
         if unknown := arguments.keys() - _READERS.keys():
             raise TypeError(f"unknown keyword {min(unknown)!r}; the choices are {', '.join(_READERS)}")
-        values = {}
+        values = dict(defaults or {})
         for keyword in (field.name for field in fields(cls)):
             from_text, check = _READERS[keyword]
             variable = f"RINGLET_{keyword.upper()}"
@@ -93,12 +93,17 @@ def _name(label: str, value: object) -> str:
     return value
 
 
-def _count(label: str, value: object) -> int:
+def whole(label: str, value: object, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{label} must be a whole number, not {printable(repr(value))}")
-    if not 1 <= int(value) <= MAX_MEMBERS:
-        raise ValueError(f"{label} must be from 1 to {MAX_MEMBERS}, the most members in a group, not {value}")
+    if int(value) < least or (most is not None and int(value) > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{label} must be {bounds}, not {value}")
     return int(value)
+
+
+def _count(label: str, value: object) -> int:
+    return whole(f"{label}, a number of members,", value, 1, MAX_MEMBERS)
 
 
 def _truth(label: str, value: object) -> bool:

@@ -1,0 +1,1 @@
+"""The asyncio interface: a thin face on the engine that `join` uses."""

@@ -46,7 +46,6 @@ class Runner:
         self._wire: Wire | None = None
         self.lines: dict[str, Line] = {}
         self._next_question = 0.0
-        self._failures = 0
         membership.pending = self._describe
 
     def run(self, operation: Operation) -> Any:
@@ -125,7 +124,7 @@ class Runner:
                     result = Result(number, nbytes, flags, view.members)
                 with node.lock:
                     if membership.complete(number, view.epoch):
-                        self.latest, self._failures = result, 0
+                        self.latest = result
                         if membership.leavers:
                             node.post(lambda: None)  # They are waiting to be told.
                         return result
@@ -134,9 +133,6 @@ class Runner:
             except SignatureDiffers:
                 node.post(self._freeze_on_mismatch, view)
             except LinkBroken as error:
-                # A link that fails again at once must not keep the group changing views at full speed.
-                time.sleep(min(0.1 * self._failures, 0.5))
-                self._failures += 1
                 node.post(self._report_link, view, view.members[error.rank], error.reason)
             self.stats.retries += 1
             self._await_view(number, operation, after=view)
@@ -215,12 +211,9 @@ class Runner:
             result = node.thread.run(
                 lambda: repair.fetch(node, holder, view.group, number, self.workspace), self._check_epoch
             )
-        except TimeoutError:
-            # The holder may only be stopped, which is for the long limit to judge.
-            node.post(self._freeze, view)
-            raise _EpochOver from None
         except OSError as error:
-            raise LinkBroken(view.members.index(holder), f"a result cannot be fetched: {error}") from None
+            why = str(error) or "timed out"
+            raise LinkBroken(view.members.index(holder), f"a result cannot be fetched: {why}") from None
         self.stats.repairs += 1
         return result
 
@@ -242,10 +235,6 @@ class Runner:
         number, operation = current
         leaves = tuple(leaf[:200] for leaf in operation.leaves()[:MAX_DESCRIBED_LEAVES]) if detailed else ()
         return Call(number, operation.signature, operation.call, leaves)
-
-    def _freeze(self, view: View) -> None:
-        if self.membership.view is view:
-            self.membership.freeze()
 
     def _freeze_on_mismatch(self, view: View) -> None:
         if self.membership.view is view:

@@ -37,6 +37,10 @@ class ControlLink:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self.sock.fileno(), self._read)
 
+    @property
+    def backlogged(self) -> bool:
+        return bool(self._backlog)
+
     def send(self, topic: int, payload: bytes) -> None:
         if self.closed.is_set() or self._finishing:
             return

@@ -1,0 +1,212 @@
+"""What both backends share: one ring, formed once, and its operations as coroutines."""
+
+import asyncio
+import concurrent.futures
+import functools
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from ringlet._aio.buffers import as_array
+from ringlet._aio.waiting import finished, in_thread
+from ringlet._api import Group
+from ringlet._collectives.compression import Compression
+from ringlet._errors import RingletError
+from ringlet._group.engine import Engine
+from ringlet._group.formation import form
+from ringlet._group.member import Member
+from ringlet._group.metrics import Metrics, snapshot
+from ringlet._group.topology import ClusterTopology
+from ringlet._group.turns import Future
+from ringlet._membership.view import Terms
+from ringlet._training.loop import Step
+
+T = TypeVar("T")
+
+
+class Backend:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._group: Group | None = None
+        self._forming: concurrent.futures.Future[None] | None = None
+        self._closing: concurrent.futures.Future[None] | None = None
+        self._lock = threading.Lock()
+        # It is fair, so operations that had to wait for the ring start in call order.
+        self._order = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        hurry = isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
+        await asyncio.wrap_future(self._close(hurry=hurry, finish=error is None))
+
+    @property
+    def is_ring_ready(self) -> bool:
+        """Whether the ring has formed with this node in it, and can still run operations."""
+        runner = self._group._runner if self._group else None
+        if runner is None or runner.stopped or runner.membership.ended:
+            return False
+        return runner.membership.terms.elastic or not runner.membership.leavers
+
+    @property
+    def rank(self) -> int:
+        """Until the ring has formed, this and `world_size` are what the present peers would give."""
+        return self._group.rank if self._group and self._group.admitted else self.topology.local_rank
+
+    @property
+    def world_size(self) -> int:
+        return len(self.members)
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        """In rank order, as of the last completed operation."""
+        return self._group.members if self._group and self._group.admitted else tuple(self.topology.nodes)
+
+    @property
+    def topology(self) -> ClusterTopology:
+        return self._engine.topology()
+
+    async def establish_ring(self) -> None:
+        """Form the ring, or a new one if a fixed ring has lost a member. Raises `JoinTimeout`.
+
+        Tasks that call it together share one attempt, which goes on if one of them is cancelled.
+        """
+        await self._ring(again=True)
+
+    async def all_reduce(
+        self,
+        buffer: T,
+        op: str = "sum",
+        *,
+        weight: float | None = None,
+        compression: Compression | None = None,
+    ) -> T:
+        """As `Group.all_reduce`. A writable byte buffer is read as float32.
+
+        Cancelling an operation leaves the group, and returns once `buffer` is wholly old or wholly new.
+        """
+        floats = as_array(buffer)
+        x: Any = buffer if floats is None else floats
+        result: T = await self._run(
+            lambda g: g.all_reduce_async(x, op, weight=weight, compression=compression)
+        )
+        return result if floats is None else buffer
+
+    async def barrier(self) -> None:
+        await self._run(Group.barrier_async)
+
+    async def steps(
+        self,
+        count: int,
+        state: Mapping[str, Any] | None = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 100,
+        drift_every: int | None = 100,
+    ) -> AsyncIterator[Step]:
+        """As `Group.steps`, for `async for`. Cancelling it between two steps closes the backend."""
+
+        def close(cause: BaseException) -> None:
+            self._close(hurry=True, finish=False)
+
+        loop = (await self._ring())._loop(count, state, checkpoint, checkpoint_every, drift_every)
+        try:
+            step = await finished(in_thread(loop.enter), close)
+            while step is not None:
+                yield step
+                step = await finished(in_thread(functools.partial(loop.finish, step)), close)
+        finally:
+            loop.close()
+
+    def metrics_snapshot(self) -> Metrics:
+        return snapshot(self._engine)
+
+    async def close(self) -> None:
+        """As `Group.close`. It may be called again."""
+        await asyncio.wrap_future(self._close(hurry=False, finish=True))
+
+    def _terms(self) -> Terms:
+        raise NotImplementedError
+
+    def _check_formation(self) -> None:
+        """Called now and then while the ring forms. Raises to give up."""
+
+    def _closed(self) -> None:
+        """Called once the node has closed."""
+
+    def _require_open(self) -> None:
+        if self._closing is not None:
+            raise RingletError("the backend is closed")
+
+    async def _ring(self, *, again: bool = False) -> Group:
+        with self._lock:
+            self._require_open()
+            idle = self._forming is None or self._forming.done()
+            broken = again and not self.is_ring_ready and not self._engine.node.settings.elastic
+            if idle and (self._group is None or broken):
+                self._forming = in_thread(functools.partial(self._form, self._terms()))
+            forming = self._forming
+        assert forming is not None
+        if not forming.done():
+            await asyncio.wrap_future(forming)
+        forming.result()
+        assert self._group is not None
+        return self._group
+
+    def _form(self, terms: Terms) -> None:
+        engine = self._engine
+        if (group := self._group) is not None:
+            self._group, runner = None, group._admitted("establish_ring")
+            group._stop(0.0)
+            engine.leave([runner.membership], engine.node.settings.timeout)
+            engine.retire(runner)
+
+        def check() -> None:
+            self._require_open()
+            self._check_formation()
+
+        form(engine.node, terms, engine.node.settings.timeout, check)
+        self._group = Group(engine)
+
+    async def _run(self, start: Callable[[Group], Future[T]]) -> T:
+        async with self._order:
+            group = await self._ring()
+            future = start(group)
+        return await finished(future, group._admitted("an operation").abandon)
+
+    def _close(self, *, hurry: bool, finish: bool) -> concurrent.futures.Future[None]:
+        def close() -> None:
+            if self._forming is not None:
+                concurrent.futures.wait([self._forming])
+            try:
+                if self._group is None:
+                    self._engine.close(hurry=hurry)
+                else:
+                    self._group._close(hurry, finish)
+            finally:
+                self._closed()
+
+        with self._lock:
+            self._closing = self._closing or in_thread(close)
+            return self._closing
+
+
+async def started(make: Callable[[], Engine], prepare: Callable[[Engine], T]) -> T:
+    """Make and start an engine off the event loop. If the caller is cancelled, it is closed again."""
+    engines: list[Engine] = []
+
+    def start() -> T:
+        engines.append(make())
+        backend = prepare(engines[0])
+        engines[0].start()
+        return backend
+
+    try:
+        return await finished(in_thread(start), lambda cause: None)
+    except asyncio.CancelledError:
+        for engine in engines:
+            engine.close(hurry=True)
+        raise

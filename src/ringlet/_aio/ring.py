@@ -1,0 +1,70 @@
+"""The backend for a fixed list of nodes."""
+
+import dataclasses
+from typing import Self
+
+import msgspec
+
+from ringlet._aio.backend import Backend, started
+from ringlet._aio.config import DistributedConfig
+from ringlet._errors import JoinTimeout
+from ringlet._group.engine import Engine
+from ringlet._group.node import NodeOptions
+from ringlet._membership.view import Terms
+from ringlet._network.addresses import parse_ip
+from ringlet._settings import Settings
+
+
+class RingBackend(Backend):
+    """A ring of listed nodes, with no discovery. It uses the cluster key, and one TCP port on each node."""
+
+    __module__ = "ringlet"
+
+    def __init__(self, engine: Engine, config: DistributedConfig) -> None:
+        super().__init__(engine)
+        self._rank, self._max_retries = config.rank, config.max_retries
+
+    @classmethod
+    async def new(cls, config: DistributedConfig) -> Self:
+        """Return once every node is connected. Raises `JoinTimeout`, naming those that are not."""
+        entries = config._entries()
+        own = entries[config.rank]
+        local = own.host == "localhost" or getattr(parse_ip(own.host), "is_loopback", False)
+        settings = Settings.resolve(
+            {"name": "listed ring", "interface": ("loopback",) if local else ()},
+            size=len(entries),
+            elastic=False,
+            on_quorum_loss="wait",
+            timeout=config.connection_timeout_ms / 1000,
+        )
+        settings = dataclasses.replace(settings, peers=tuple(entry for entry in entries if entry != own))
+        assert own.port is not None
+        options = NodeOptions(own.port, own.port, mdns=False)
+        backend = await started(lambda: Engine(settings, options), lambda engine: cls(engine, config))
+        try:
+            await backend.establish_ring()
+        except BaseException as error:
+            await backend.__aexit__(type(error), error, None)
+            raise
+        return backend
+
+    def __repr__(self) -> str:
+        size = self._engine.node.settings.size
+        return f"RingBackend(rank={self._rank}, world_size={size}, is_ring_ready={self.is_ring_ready})"
+
+    def _terms(self) -> Terms:
+        node = self._engine.node
+        node.thread.post(node.scout.rounds.clear)
+        return msgspec.structs.replace(node.settings.terms(), rank=self._rank)
+
+    def _check_formation(self) -> None:
+        node = self._engine.node
+        if len(node.core.liveness.connected()) == len(node.settings.peers):
+            return  # Those that cannot be dialled have dialled us.
+        for entry in node.settings.peers:
+            tries, trouble = node.scout.rounds.get(entry, 0), node.scout.unanswered.get(entry)
+            if trouble and tries > self._max_retries:
+                raise JoinTimeout(
+                    f"The node {entry} gave no answer in {tries} tries ({trouble}). "
+                    "Start it with the same list of nodes, or raise max_retries."
+                )
