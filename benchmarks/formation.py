@@ -20,10 +20,10 @@ def member(size, idle_seconds):
     join = ringlet.join
     report("imported")
     listen(_PATIENCE)
-    called = time.monotonic()
+    called, used = time.monotonic(), time.process_time()
     with join(size=size, timeout=_PATIENCE) as group:
         total = group.all_reduce(np.array([group.rank + 1.0]))[0]
-        report("summed", [called, time.monotonic(), total])
+        report("summed", [called, time.monotonic(), time.process_time() - used, total])
 
         listen(_PATIENCE)
         time.sleep(idle_seconds / 2)  # until the work of forming has died down
@@ -34,7 +34,7 @@ def member(size, idle_seconds):
 
 
 def form(size, idle_seconds):
-    """Return the seconds to the first sum, and each member's share of a core while idle."""
+    """Return the seconds to the first sum, the CPU seconds of all for it, and each one's idle load."""
     with Lab() as lab:
         members = [host.start(member, size, idle_seconds) for host in lab.hosts(size)]
 
@@ -44,12 +44,12 @@ def form(size, idle_seconds):
         gather("imported")
         for process in members:
             process.tell()
-        called, summed, totals = zip(*gather("summed"), strict=True)
+        called, summed, used, totals = zip(*gather("summed"), strict=True)
         if set(totals) != {size * (size + 1) / 2}:
             raise click.ClickException(f"{size} hosts got the wrong sums {totals}")
         for process in members:
             process.tell()
-        return max(summed) - max(called), gather("idled")
+        return max(summed) - max(called), sum(used), gather("idled")
 
 
 @click.command(help=__doc__)
@@ -62,9 +62,10 @@ def main(hosts, idle):
     rows = []
     for size in hosts:
         harness.note(f"Starting {size} hosts...")
-        seconds, shares = form(size, idle)
-        rows.append([size, f"{seconds:.2f}", f"{statistics.median(shares):.2%}", f"{max(shares):.2%}"])
-    header = ["hosts", "join to first sum, s", "idle share of a core, median", "largest"]
+        seconds, used, shares = form(size, idle)
+        idling = [f"{pick(shares):.2%}" for pick in (statistics.median, max)]
+        rows.append([size, f"{seconds:.2f}", f"{used:.2f}", *idling])
+    header = ["hosts", "join to first sum, s", "CPU of all, s", "idle share of a core, median", "largest"]
     harness.print_table(f"All hosts share {harness.machine()}", header, rows)
 
 

@@ -32,6 +32,15 @@ def test_two_hosts_print_one_table_that_the_wire_can_bear(lab):
     assert 0 < float(bus) < 12.5
 
 
+def test_local_sends_nothing_to_the_network(lab):
+    [host] = lab.hosts(1, lab.switch("10.1.0.0/24"))
+    host.sysctl("net.ipv6.conf.eth0.disable_ipv6", 1)  # or the kernel would speak for itself
+    host.ip("route add default via 10.1.0.254")
+    before = host.interface.sent
+    assert "Members (2)" in host.start(["ringlet", "bench", "--local", "2", "--sizes", "4"]).result()
+    assert host.interface.sent == before
+
+
 def test_being_alone_is_one_clear_error(local):
     process = local.start(["ringlet", "bench", "--size", "2", "--timeout", "0.3"])
     assert process.wait() == 1

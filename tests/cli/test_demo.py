@@ -74,7 +74,7 @@ def test_the_gradients_are_those_of_the_loss():
         ("--chaos --lan", "cannot be used with --lan"),
         ("--chaos --size 1", "--size 2 or more"),
         ("--peers studio", "--peers does not apply"),
-        ("--size 0", "--size"),
+        ("--size 65", "--size"),
     ],
 )
 def test_bad_options_are_named(arguments, complaint):

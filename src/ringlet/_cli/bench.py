@@ -11,13 +11,16 @@ from ringlet._cli.bench_node import measure
 from ringlet._cli.local_nodes import Event, LocalNodes
 from ringlet._cli.options import Settings, join_options, json_option, with_own_name
 from ringlet._errors import RingletError
+from ringlet._membership.view import MAX_MEMBERS
 from ringlet._text import printable
 
 _ROW = "{:>10}  {:>10}  {:>12}  {:>12}  {:>6}"
 
 
 @click.command()
-@click.option("--local", type=click.IntRange(1, 64), metavar="N", help="Run N processes here, on loopback.")
+@click.option(
+    "--local", type=click.IntRange(1, MAX_MEMBERS), metavar="N", help="Run N processes here, on loopback."
+)
 @click.option("--sizes", default="1K,64K,1M,25M", show_default=True, help="Bytes in each array timed.")
 @click.option("--dtype", type=click.Choice(list(workload.DTYPES)), default="float32", show_default=True)
 @join_options("name", "size", "peers", "interface", "open", "encrypt", "timeout")

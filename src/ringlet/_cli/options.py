@@ -7,11 +7,13 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ringlet._membership.view import MAX_MEMBERS
+
 Settings = dict[str, Any]
 Callback = Callable[..., Any]
 
 _SECONDS = {"type": click.FloatRange(min=0, min_open=True), "metavar": "SECONDS"}
-_COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
+_COUNT = {"type": click.IntRange(1, MAX_MEMBERS), "metavar": "N"}
 
 # keyword -> (flags, help, further arguments of click.option)
 _OPTIONS: dict[str, tuple[str, str, dict[str, Any]]] = {

@@ -53,7 +53,7 @@ def _pattern(rank: int) -> Array:
     # here because NumPy's generators may differ between the members' versions.
     mixed = (np.arange(_PERIOD, dtype=np.uint64) + np.uint64(rank * _PERIOD)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
-    return (mixed >> np.uint64(62)).astype(np.int32) + 1
+    return np.asarray(mixed >> np.uint64(62), np.int32) + 1
 
 
 def _encode(values: Array, dtype: np.dtype[np.generic]) -> Array:
