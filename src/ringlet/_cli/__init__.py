@@ -14,6 +14,7 @@ from ringlet._text import printable
 COMMANDS = {
     "demo": "demo:demo",
     "bench": "bench:bench",
+    "run": "run:run",
     "key": "keys:key",
     "pair": "keys:pair",
 }

@@ -1,0 +1,76 @@
+"""`ringlet run`."""
+
+import os
+import shutil
+import sys
+
+import click
+
+from ringlet._cli.options import Settings, join_options
+from ringlet._launch.board import MAX_PROCESSES
+from ringlet._launch.launcher import CANNOT_EXECUTE, NOT_FOUND, Job, Launcher
+from ringlet._text import printable
+
+RESTARTS = 3
+_KEYWORDS = ("name", "size", "peers", "interface", "open", "timeout", "silence_timeout", "stall_timeout")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@join_options(*_KEYWORDS)
+@click.option(
+    "--nproc-per-node",
+    "--nproc_per_node",
+    "processes",
+    type=click.IntRange(1, MAX_PROCESSES),
+    default=1,
+    metavar="N",
+    help="Copies of the command on this machine, such as one for each GPU.",
+)
+@click.option("--restart", is_flag=True, help=f"After a failure, start again, up to {RESTARTS} times.")
+@click.option("--max-restarts", type=click.IntRange(min=0), metavar="N", help="--restart, up to N times.")
+@click.option(
+    "--grace",
+    type=click.FloatRange(0, 86_400),
+    default=15.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long a command has to stop before it is killed.",
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    settings: Settings,
+    processes: int,
+    restart: bool,
+    max_restarts: int | None,
+    grace: float,
+    command: tuple[str, ...],
+) -> None:
+    """Start a torch.distributed, Trainer, Lightning or MLX job.
+
+    Type the same line on every machine. COMMAND starts with the variables by which those engines find each
+    other. If it fails on one machine, it is stopped on all. The engines' own traffic is not encrypted.
+
+    \b
+        ringlet run --size 2 -- python train.py
+    """
+    _check_executable(command[0])
+    if max_restarts is None:
+        max_restarts = RESTARTS if restart else 0
+    sys.exit(Launcher(Job(command, settings, processes, max_restarts, grace), _say).run())
+
+
+def _say(text: str) -> None:
+    try:
+        click.echo(f"ringlet: {text}", err=True)
+    except OSError:  # The terminal has hung up, and the commands must still be stopped in good order.
+        return
+
+
+def _check_executable(program: str) -> None:
+    """A typing error should not have to wait for the other machines."""
+    if shutil.which(program):
+        return
+    exists = os.sep in program and os.path.exists(program)
+    hint = f". Try: ringlet run -- python {printable(program)}" if program.endswith(".py") else ""
+    _say(f"{printable(program)}: {'not executable' if exists else 'command not found'}{hint}")
+    sys.exit(CANNOT_EXECUTE if exists else NOT_FOUND)

@@ -1,0 +1,239 @@
+"""The launchers of one job. They stay linked from round to round, and form a fixed group for each."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ringlet._errors import PeerLost, RingletError
+from ringlet._group.formation import form, wait_and_explain
+from ringlet._group.node import Node, NodeOptions
+from ringlet._launch import reach
+from ringlet._launch.board import Board, Ending, Notice, Offer
+from ringlet._launch.roster import Roster, Seat
+from ringlet._membership.view import MAX_MEMBERS, Terms, View
+from ringlet._network import speed
+from ringlet._network.interfaces import local_addresses
+from ringlet._settings import Settings
+from ringlet._text import printable
+
+log = logging.getLogger("ringlet")
+
+# Launchers are never busy, so one is given up sooner than a member that trains.
+STALL_TIMEOUT = 30.0
+
+
+Check = Callable[[], None]
+
+
+def launcher_settings(keywords: dict[str, Any], prefix: str, suffix: str = "") -> Settings:
+    """The settings of `join`, with a group name that the commands' own groups never have."""
+    if "stall_timeout" not in keywords and not os.environ.get("RINGLET_STALL_TIMEOUT", "").strip():
+        keywords = keywords | {"stall_timeout": STALL_TIMEOUT}
+    settings = Settings.resolve(**keywords)
+    return dataclasses.replace(settings, name=f"{prefix}.{settings.name}{suffix}")
+
+
+class _AlreadyRunning(Exception):
+    pass
+
+
+class Crew:
+    """A round has `least` to `most` launchers. If those differ, it takes all who appear together.
+
+    With `sole`, there is one round at a time under this name, and a launcher that is not in it waits.
+    """
+
+    def __init__(self, settings: Settings, least: int, most: int, *, sole: bool = False) -> None:
+        self._terms = Terms(size=most if least == most else None, least=least)
+        self._most, self._sole = min(most, MAX_MEMBERS), sole
+        self._node = node = Node(settings, NodeOptions(offline=most == 1))
+        self._board = Board(node)
+        # The latest round's group.
+        self._view: View | None = None
+        speed.serve(node.channels)
+        try:
+            node.start()
+        except BaseException:
+            node.close()
+            raise
+
+    def meet(self, processes: int, accelerated: bool, check: Check = lambda: None) -> Roster:
+        """Leave the last round, and enter the next. `check` is called while waiting, and may raise.
+
+        Raises `JoinTimeout`, `PeerLost` if a launcher goes before the round has begun, and `RingletError` if
+        the machines have no addresses in common.
+        """
+        self.leave()
+        node, wish = self._node, os.environ.get("MASTER_PORT", "")
+        port = int(wish) if wish.isdecimal() and len(wish) <= 5 and int(wish) < 1 << 16 else None
+        loopback = self._most == 1 or all(address.loopback for address in node.switchboard.local)
+        with reach.reserve_ports(1 + processes, port, loopback=loopback) as ports:
+            view, members = self._enter(Offer(ports, accelerated, self._most), check)
+            offers = [notice.offer for notice in self._collect(members, "offer", check) if notice.offer]
+            hosts = node.thread.run(lambda: self._try_addresses(members, offers), check)
+            self._board.post(reached={member: tuple(ips) for member, ips in hosts.items()})
+            reports = [notice.reached or {} for notice in self._collect(members, "reached", check)]
+        ips = self._choose_addresses(members, reports)
+        seats = tuple(
+            Seat(member, node.name(member), hosts.get(member, {}).get(ip, ip), offer)
+            for member, ip, offer in zip(members, ips, offers, strict=True)
+        )
+        rank = members.index(node.id)
+        own = local_addresses([ips[rank]])[0]
+        seats = (*seats[:rank], dataclasses.replace(seats[rank], host=own.host), *seats[rank + 1 :])
+        return Roster(view.group, seats, rank, own.interface)
+
+    def report(self, ending: Ending) -> None:
+        """Tell the others how this launcher's commands ended."""
+        self._board.post(ending=ending)
+
+    def endings(self, roster: Roster) -> dict[str, Ending | None]:
+        """How the others' commands ended, or None while they run. Going without a word is a failure."""
+        with self._node.lock:
+            return {member: self._ending(member, roster.id) for member in roster.others}
+
+    def outsiders(self, roster: Roster) -> dict[str, Notice]:
+        """The launchers of this job that are not in the round."""
+        with self._node.lock:
+            return {member: n for member, n in self._board.linked().items() if member not in roster.others}
+
+    def last_word(self) -> Ending | None:
+        """The ending with which another launcher has declared the job over, if one has."""
+        with self._node.lock:
+            endings = [n.ending for member, n in self._board.notices.items() if member != self._node.id]
+        return next((ending for ending in endings if ending and ending.final), None)
+
+    @property
+    def name(self) -> str:
+        """This launcher, as the others should hear of it."""
+        card = self._node.switchboard.card
+        return f"{card.host} (pid {card.pid})"
+
+    def leave(self) -> None:
+        node = self._node
+        if membership := node.core.membership:
+            node.post(membership.leave)
+            deadline = time.monotonic() + node.settings.stall_timeout
+            node.wait(lambda: node.core.membership is None or time.monotonic() > deadline)
+        self._board.post(present=False)
+
+    def close(self) -> None:
+        self._node.close()
+
+    def _enter(self, offer: Offer, check: Check) -> tuple[View, tuple[str, ...]]:
+        """Form a group, again and again if this launcher is one too many."""
+        node, board = self._node, self._board
+        deadline = time.monotonic() + node.settings.timeout
+        while True:
+            self._form(deadline, check)
+            assert node.core.entered is not None
+            self._view = view = node.core.entered.view
+            board.post(round=view.group, present=True, offer=offer, reached=None, ending=None)
+            first = self._collect(view.members[:1], "offer", check)[0].offer
+            assert first is not None
+            if node.id in view.members[: first.most]:
+                return view, view.members[: first.most]
+            self._collect(view.members[: first.most], "offer", check)
+            self.leave()
+
+    def _form(self, deadline: float, check: Check) -> None:
+        node = self._node
+
+        def busy() -> list[str]:
+            """Those who must finish a round first. A group formed without them would leave them out."""
+            former = self._view.members if self._view else ()
+            others = self._board.linked().items()
+            return [m for m, notice in others if notice.present and (self._sole or m in former)]
+
+        def check_still_wanted() -> None:
+            check()
+            if self._sole and busy() and not (node.core.founding and node.core.founding.pledge):
+                raise _AlreadyRunning
+
+        while True:
+            with node.lock:
+                names = node.core.context.names(busy())
+            if names:
+                patience = round(max(deadline - time.monotonic(), 0.1), 1)
+                wait_and_explain(node, lambda: not busy(), patience, f"{names} to end the round", check)
+            with contextlib.suppress(_AlreadyRunning):
+                return form(node, self._terms, max(round(deadline - time.monotonic()), 1), check_still_wanted)
+
+    def _collect(self, members: Sequence[str], field: str, check: Check) -> list[Notice]:
+        """Wait until each of these members' notices for this round has `field`."""
+        assert self._view is not None
+        node, round = self._node, self._view.group
+        deadline = time.monotonic() + node.settings.stall_timeout
+
+        def complete() -> list[Notice] | None:
+            notices = [self._board.of(member, round) for member in members]
+            late = [m for m, notice in zip(members, notices, strict=True) if getattr(notice, field) is None]
+            for member in late:
+                if trouble := self._trouble(member):
+                    raise PeerLost(f"{node.name(member)} {trouble}")
+            if late and time.monotonic() > deadline:
+                raise PeerLost(f"{node.core.context.names(late)} joined, but did not go on")
+            return None if late else notices
+
+        return node.wait(complete, check)
+
+    async def _try_addresses(
+        self, members: Sequence[str], offers: Sequence[Offer]
+    ) -> dict[str, dict[str, str]]:
+        node = self._node
+        if self._on_one_machine(members):
+            return {}
+        trials = {
+            member: reach.try_addresses(node, peer, offer.ports[0], measure=judges[0] == node.id)
+            for member, offer in zip(members, offers, strict=True)
+            if member != node.id and (peer := node.mesh.peer(member))
+            for judges in [self._judges(member, members)]
+        }
+        return dict(zip(trials, await asyncio.gather(*trials.values()), strict=True))
+
+    def _choose_addresses(
+        self, members: Sequence[str], reports: Sequence[dict[str, tuple[str, ...]]]
+    ) -> list[str]:
+        if self._on_one_machine(members):
+            return [reach.LOOPBACK] * len(members)
+        node, ips = self._node, []
+        for member in members:
+            seen = {m: reports[members.index(m)].get(member, ()) for m in self._judges(member, members)}
+            if (ip := reach.choose_address(list(seen.values()))) is None:
+                facts = [f"{node.name(m)} reaches {', '.join(ips) or 'none'}" for m, ips in seen.items()]
+                raise RingletError(
+                    f"No address of {node.name(member)} can be dialled by all the other machines, which "
+                    f"Gloo, NCCL and MLX need: {printable('; '.join(facts), 1000)}. Check its firewall, or "
+                    "put the machines on one network. ringlet's own groups and torch backend need less."
+                )
+            ips.append(ip)
+        return ips
+
+    def _judges(self, member: str, members: Sequence[str]) -> list[str]:
+        """The launchers on other machines, from the one after `member` on. The first measures its speed."""
+        place = members.index(member)
+        return [m for m in (*members[place:], *members[:place]) if not self._on_one_machine([m, member])]
+
+    def _on_one_machine(self, members: Sequence[str]) -> bool:
+        node = self._node
+        peers = [node.mesh.peer(member) for member in members if member != node.id]
+        machines = {peer.contact.machine for peer in peers if peer}
+        return len(machines | ({node.switchboard.card.machine} if node.id in members else set())) == 1
+
+    def _ending(self, member: str, round: str) -> Ending | None:
+        notice, name = self._board.of(member, round), self._node.name(member)
+        if notice.ending:
+            return notice.ending
+        if trouble := self._trouble(member):
+            return Ending(1, f"the launcher on {name} {trouble}")
+        return None if notice.present else Ending(1, f"{name} has left the round")
+
+    def _trouble(self, member: str) -> str:
+        liveness = self._node.core.liveness
+        lost = member != self._node.id and liveness.quiet_for(member) >= liveness.stall
+        return liveness.trouble(member) if lost else ""

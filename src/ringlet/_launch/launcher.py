@@ -1,0 +1,231 @@
+"""`ringlet run`: rounds of starting the commands, watching them and the other launchers, and stopping."""
+
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ringlet._errors import PeerLost
+from ringlet._launch import variables
+from ringlet._launch.accelerator import is_accelerated
+from ringlet._launch.board import Ending
+from ringlet._launch.commands import Commands
+from ringlet._launch.crew import Crew, launcher_settings
+from ringlet._launch.roster import Roster
+from ringlet._membership.view import MAX_MEMBERS
+from ringlet._text import printable
+
+log = logging.getLogger("ringlet")
+
+POLL = 0.05
+REPORT_AFTER = 5.0
+REPORT_EVERY = 300.0
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH, signal.SIGTSTP)
+# The shell's statuses.
+CANNOT_EXECUTE = 126
+NOT_FOUND = 127
+SIGNALLED = 128
+
+
+@dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    # The keywords of `join` that were typed.
+    keywords: dict[str, Any]
+    processes: int
+    max_restarts: int
+    # Seconds between asking the commands to stop and killing them.
+    grace: float
+
+
+class _Stop(Exception):
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+class Launcher:
+    """Takes over the signals, so it must run on the main thread. `say` shows a line to the user."""
+
+    def __init__(self, job: Job, say: Callable[[str], None]) -> None:
+        self._job, self._say = job, say
+        self._settings = launcher_settings(job.keywords, "ringlet-run")
+        self._signals: deque[int] = deque()
+        # The first signal that told this launcher to stop.
+        self._stopped_by = 0
+        self._restarts = 0
+
+    def run(self) -> int:
+        """Returns the job's exit status. Raises `RingletError` if no round can begin."""
+        size, accelerated = self._settings.size, is_accelerated()
+        with self._catching_signals():
+            self._crew = Crew(self._settings, size or 2, size or MAX_MEMBERS)
+            try:
+                while True:
+                    ending = self._round(accelerated)
+                    over = ending.status == 0 or ending.final or self._stopped_by
+                    if over or self._restarts == self._job.max_restarts:
+                        return ending.status
+                    self._restarts += 1
+                    self._say(f"restart {self._restarts} of {self._job.max_restarts}")
+            except _Stop as stop:
+                return stop.status
+            finally:
+                self._crew.close()
+
+    def _round(self, accelerated: bool) -> Ending:
+        try:
+            roster = self._crew.meet(self._job.processes, accelerated, self._check_while_meeting)
+        except PeerLost as error:
+            self._say(f"the commands were not started: {error}")
+            return Ending(1)
+        names = ", ".join(f"{seat.name}" for seat in roster.seats[:8]) + ", ..." * (len(roster.seats) > 8)
+        self._say(f"machine {roster.rank} of {len(roster.seats)}, on {roster.interface}: {names}")
+        variables.warn_of_mixed_machines(roster)
+        with contextlib.closing(Commands()) as commands:
+            ending = self._start(commands, roster) or self._watch(commands, roster)
+            self._crew.report(ending)
+            if ending.status:
+                self._say(printable(ending.reason, 1000))
+            self._stop(commands)
+            if self._stopped_by:
+                # A command may take the signal as a request to save its work, and succeed.
+                return Ending(next((_status(code) for code in self._final_codes(commands) if code), 0))
+        return ending if ending.status else self._await_others(roster)
+
+    def _start(self, commands: Commands, roster: Roster) -> Ending | None:
+        job, hostfile = self._job, commands.directory / "mlx-hosts.json"
+        hostfile.write_text(variables.mlx_hostfile(roster))
+        inherited = {name: value for name, value in os.environ.items() if name not in variables.STALE}
+        shared = variables.preferences(roster) | inherited
+        shared |= variables.for_ringlet(roster, job.keywords, list(map(str, self._settings.peers)))
+        for local_rank in range(job.processes):
+            own = variables.identity(roster, local_rank, self._restarts, job.max_restarts, str(hostfile))
+            if local_rank == self._restarts == 0:
+                _warn_of_replaced(own)
+            try:
+                commands.start(job.command, shared | own)
+            except OSError as error:
+                status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_EXECUTE
+                reason = f"{self._crew.name} cannot start {job.command[0]}: {error.strerror}"
+                return Ending(status, reason, final=True)
+        return None
+
+    def _watch(self, commands: Commands, roster: Roster) -> Ending:
+        """Until the commands here have all succeeded, or there is a reason to stop them."""
+        while True:
+            if number := self._take_signals(commands):
+                # After a machine is shut down the rest may go on. Ctrl-C is meant for the job.
+                reason = f"the launcher on {self._crew.name} got {_signal_name(number)}"
+                return Ending(SIGNALLED + number, reason, final=number == signal.SIGINT)
+            codes = commands.codes()
+            for rank, code in enumerate(codes, roster.first_rank):
+                if code:
+                    how = f"exited with status {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
+                    return Ending(_status(code), f"rank {rank} on {self._crew.name} {how}")
+            if None not in codes:
+                return Ending(0)
+            if failure := _first_failure(self._crew.endings(roster)):
+                return failure
+            time.sleep(POLL)
+
+    def _stop(self, commands: Commands) -> None:
+        """Give the commands their grace. A second signal cuts it short."""
+        deadline = time.monotonic() + self._job.grace
+        # Until the commands have gone, their helpers in other process groups are theirs to stop.
+        swept = False
+        if not self._stopped_by and None in commands.codes():
+            commands.send_signal(signal.SIGTERM)
+        while commands.any_alive():
+            if not swept and None not in commands.codes():
+                commands.signal_all(signal.SIGTERM)
+                swept = True
+            if (self._stopped_by and self._take_signals(commands)) or time.monotonic() > deadline:
+                self._say("killing what has not stopped")
+                commands.signal_all(signal.SIGKILL)
+                return
+            if not self._stopped_by:
+                self._take_signals(commands)
+            time.sleep(POLL)
+
+    def _final_codes(self, commands: Commands) -> list[int | None]:
+        while None in (codes := commands.codes()):
+            time.sleep(POLL)
+        return codes
+
+    def _await_others(self, roster: Roster) -> Ending:
+        """A machine that is done stays, so that its status is the job's, and a restart has it."""
+        report_at = time.monotonic() + REPORT_AFTER
+        while True:
+            endings = self._crew.endings(roster)
+            if failure := _first_failure(endings):
+                self._say(printable(failure.reason, 1000))
+                return failure
+            running = [seat.name for seat in roster.seats if endings.get(seat.member, True) is None]
+            if not running:
+                return Ending(0)
+            if number := self._take_signals(None):
+                return Ending(SIGNALLED + number)
+            if time.monotonic() > report_at:
+                report_at += REPORT_EVERY
+                self._say(f"done here; waiting for {', '.join(running)}")
+            time.sleep(POLL)
+
+    def _check_while_meeting(self) -> None:
+        if number := self._take_signals(None):
+            raise _Stop(SIGNALLED + number)
+        if self._restarts and (last := self._crew.last_word()):
+            self._say(printable(last.reason, 1000))
+            raise _Stop(last.status)
+
+    def _take_signals(self, commands: Commands | None) -> int:
+        """Pass on the signals that have come. Returns one that means stop, or zero."""
+        send = commands.send_signal if commands else lambda number: None
+        while self._signals:
+            number = self._signals.popleft()
+            if number == signal.SIGTSTP:
+                # A session without a terminal ignores SIGTSTP.
+                send(signal.SIGSTOP)
+                os.kill(os.getpid(), signal.SIGSTOP)
+                send(signal.SIGCONT)
+                continue
+            send(number)
+            if number in STOPPING:
+                self._stopped_by = self._stopped_by or number
+                return number
+        return 0
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        with contextlib.ExitStack() as restore:
+            for number in STOPPING + PASSED_ON:
+                if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                    previous = signal.signal(number, lambda number, _: self._signals.append(number))
+                    restore.callback(signal.signal, number, previous)
+            yield
+
+
+def _first_failure(endings: Mapping[str, Ending | None]) -> Ending | None:
+    failures = [ending for ending in endings.values() if ending and ending.status]
+    return max(failures, key=lambda ending: ending.final, default=None)
+
+
+def _status(code: int) -> int:
+    return code if code >= 0 else SIGNALLED - code
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _warn_of_replaced(own: Mapping[str, str]) -> None:
+    if replaced := [name for name, value in own.items() if os.environ.get(name, value) != value]:
+        log.warning("replacing the inherited %s", ", ".join(replaced))

@@ -1,0 +1,136 @@
+"""`torchrun --rdzv-backend=ringlet`: torchrun's agents are the launchers, and need no endpoint."""
+
+import atexit
+import contextlib
+import os
+import time
+from datetime import timedelta
+
+from torch.distributed import TCPStore
+from torch.distributed.elastic import rendezvous
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+from ringlet._errors import JoinTimeout, PeerLost, RingletError
+from ringlet._launch import variables
+from ringlet._launch.accelerator import is_accelerated
+from ringlet._launch.board import Ending
+from ringlet._launch.crew import Crew, launcher_settings
+from ringlet._launch.roster import Roster
+from ringlet._membership.view import MAX_MEMBERS
+from ringlet._settings import seconds
+from ringlet._text import printable
+
+# How long the agent with the store stays for the others, who may still be reading their way out of a barrier.
+LINGER = 2.0
+# Only `ringlet run` knows the number of processes, on which these depend.
+_NOT_FOR_TORCHRUN = ("PL_TRAINER_DEVICES",)
+
+
+class Rendezvous(rendezvous.RendezvousHandler):
+    def __init__(self, parameters: rendezvous.RendezvousParameters) -> None:
+        """Raises `ValueError` for settings that cannot be met."""
+        self._run_id, self._least = parameters.run_id, parameters.min_nodes
+        self._most = parameters.max_nodes
+        if self._least > MAX_MEMBERS:
+            raise ValueError(f"--nnodes asks for {self._least}, and ringlet joins at most {MAX_MEMBERS}")
+        # An endpoint is one more peer to dial. Its port, meant for another backend, is not used.
+        host = parse_rendezvous_endpoint(parameters.endpoint, 0)[0]
+        peers = [os.environ.get("RINGLET_PEERS", ""), host if parameters.endpoint.strip() else ""]
+        keywords = {"peers": peers, "interface": parameters.local_addr, "timeout": _timeout(parameters)}
+        suffix = "" if self._run_id == "none" else f".{printable(self._run_id, 100)}"
+        self._settings = launcher_settings(keywords, "ringlet-torchrun", suffix)
+        self._inherited = set(os.environ)
+        self._accelerated = is_accelerated()
+        self._roster: Roster | None = None
+        self._store: TCPStore | None = None
+        # Each outsider ends one round at most, so that one that cannot get in does not stop the work for ever.
+        self._invited: set[str] = set()
+        self._took_part = self._closed = False
+        self._crew = Crew(self._settings, self._least, self._most, sole=self._least < self._most)
+        # torchrun does not call `shutdown` when it gets a signal.
+        atexit.register(self._crew.close)
+
+    def get_backend(self) -> str:
+        return "ringlet"
+
+    def get_run_id(self) -> str:
+        return self._run_id
+
+    @property
+    def use_agent_store(self) -> bool:
+        """Each round has a new store, so the workers can share it."""
+        return True
+
+    def next_rendezvous(self) -> rendezvous.RendezvousInfo:
+        self._roster = self._store = None
+        roster = self._meet()
+        host, port = roster.master
+        patience = timedelta(seconds=self._settings.timeout)
+        self._store = TCPStore(host, port, is_master=roster.rank == 0, timeout=patience)
+        self._roster, self._took_part = roster, True
+        variables.warn_of_mixed_machines(roster)
+        # The workers inherit the agent's environment.
+        for name, value in variables.preferences(roster).items():
+            if name not in self._inherited and name not in _NOT_FOR_TORCHRUN:
+                os.environ[name] = value
+        address = rendezvous.RendezvousStoreInfo(host, port)
+        return rendezvous.RendezvousInfo(self._store, roster.rank, len(roster.seats), address)
+
+    def num_nodes_waiting(self) -> int:
+        """Any number but zero makes the agent restart its workers, so lost agents are counted too."""
+        if (roster := self._roster) is None or self.is_closed():
+            return 0
+        waiting = sum(ending is not None for ending in self._crew.endings(roster).values())
+        if len(roster.seats) < self._most:
+            newcomers = self._crew.outsiders(roster).keys() - self._invited
+            self._invited |= newcomers
+            waiting += len(newcomers)
+        return waiting
+
+    def is_closed(self) -> bool:
+        return self._closed or self._crew.last_word() is not None
+
+    def set_closed(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._crew.report(Ending(0, f"torchrun on {self._crew.name} has ended the job", final=True))
+
+    def shutdown(self) -> bool:
+        roster, self._roster = self._roster, None
+        if roster is not None:  # One that never got in has no say in the job.
+            self.set_closed()
+            deadline = time.monotonic() + LINGER * (roster.rank == 0)
+            while None in self._crew.endings(roster).values() and time.monotonic() < deadline:
+                time.sleep(0.05)
+        self._closed, self._store = True, None
+        self._crew.close()
+        return True
+
+    def _meet(self) -> Roster:
+        deadline = time.monotonic() + self._settings.timeout
+        try:
+            while True:
+                with contextlib.suppress(PeerLost):
+                    return self._crew.meet(1, self._accelerated, self._raise_if_closed)
+                if time.monotonic() > deadline:
+                    raise JoinTimeout("Agents kept leaving before the round began.")
+        except JoinTimeout as error:
+            raise rendezvous.RendezvousTimeoutError(str(error)) from None
+        except RingletError as error:
+            raise rendezvous.RendezvousConnectionError(str(error)) from None
+
+    def _raise_if_closed(self) -> None:
+        last = self._crew.last_word()
+        if self._closed or last:
+            reason = printable(last.reason, 500) if last else "the rendezvous is closed"
+            if not self._took_part:
+                raise rendezvous.RendezvousGracefulExitError(reason)
+            raise rendezvous.RendezvousClosedError(reason)
+
+
+def _timeout(parameters: rendezvous.RendezvousParameters) -> float | None:
+    """torchrun always passes `timeout`, so RINGLET_TIMEOUT comes before it, and `join_timeout` before both."""
+    typed = parameters.get_as_int("join_timeout")
+    if typed is None and not os.environ.get("RINGLET_TIMEOUT", "").strip():
+        typed = parameters.get_as_int("timeout")
+    return None if typed is None else seconds("the rendezvous timeout", typed)
