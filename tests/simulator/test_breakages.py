@@ -7,6 +7,7 @@ from ringlet._collectives.forms import Reduction
 from ringlet._collectives.plan import INBOUND, RESULT, STAGING
 from ringlet._membership import election, membership
 from ringlet._membership.boundary import Boundary
+from ringlet._membership.candidacy import Candidacy
 from ringlet._membership.core import Core
 from ringlet._membership.departures import Departures
 from ringlet._membership.liveness import Liveness
@@ -74,6 +75,18 @@ def leave_without_telling_anyone(patch):
     patch.setattr(Departures, "announce", lambda self, peers, group, done: None)
 
 
+def claim_to_be_ready_without_the_state(patch):
+    patch.setattr(Candidacy, "receive", lambda self, sender, offer: self.load(offer))
+
+
+def act_on_messages_of_any_epoch(patch):
+    def route(self, sender, message):
+        if self.membership:
+            self.membership.receive(sender, message)
+
+    patch.setattr(Core, "_route", route)
+
+
 # Each mistake, the faults whose placing finds it, and the invariant that it breaks.
 BREAKAGES = [
     (skip_the_freeze_check, Setup("elastic", 3), ["reset"], 5),
@@ -84,6 +97,8 @@ BREAKAGES = [
     (count_a_bare_half_as_a_quorum, Setup("elastic", 2), ["isolate"], 1),
     (suspect_a_stopped_process_as_soon_as_a_silent_host, Setup("elastic", 3), ["pause"], 11),
     (give_way_to_any_parked_rival, Setup("merge", 4), ["pause"], 10),
+    (claim_to_be_ready_without_the_state, Setup("join", 2), [], 8),
+    (act_on_messages_of_any_epoch, Setup("elastic", 3), ["reset"], 9),
     (leave_without_telling_anyone, Setup("elastic", 2), [], 13),
 ]
 

@@ -151,6 +151,20 @@ def test_partial_reach_settles_on_members_that_all_reach_each_other(names, links
     assert len(world.run_for(STALL).monitor.views()) == epochs
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_any_lasting_pattern_of_cuts_settles_and_trains_if_someone_reaches_a_majority(seed):
+    world = World(seed, jitter=0.1)
+    names = "abcdefg"[: world.random.randint(3, 7)]
+    world.form(names, replace(JOB, pace=2))
+    cuts = [pair for pair in combinations(names, 2) if world.random.random() < 0.35]
+    for pair in cuts:
+        world.block(*world.random.sample(pair, 2))
+    epochs = len(world.run_for(6 * SILENCE).monitor.views())
+    assert len(world.run_for(STALL).monitor.views()) == epochs
+    fewest = min(sum(name in pair for pair in cuts) for name in names)
+    assert bool(training(world)) == (2 * fewest < len(names))
+
+
 def test_forks_train_apart_and_merge_when_the_cut_heals():
     world = World().form("abcd", FORKING).run_for(1)
     world.cut("ab", "cd")
