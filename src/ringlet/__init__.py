@@ -19,14 +19,18 @@ from ringlet._group.topology import ClusterTopology, Link
 from ringlet._group.turns import Future
 from ringlet._network.identity import NodeIdentity
 from ringlet._network.profile import NodeProfile
+from ringlet._training.balancer import Balancer
+from ringlet._training.diloco import DiLoCo
 from ringlet._training.loop import Step
 from ringlet._training.sampler import Sampler
 
 __all__ = [
     "AutoDiscoveryBackend",
     "AutoDiscoveryConfig",
+    "Balancer",
     "ClusterTopology",
     "Compression",
+    "DiLoCo",
     "DistributedBackend",
     "DistributedConfig",
     "DistributedContext",

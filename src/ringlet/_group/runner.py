@@ -11,6 +11,7 @@ from ringlet._group.node import Node
 from ringlet._group.repair import Result
 from ringlet._group.ring_links import RingLinks
 from ringlet._group.stats import Stats
+from ringlet._group.waiting import waited
 from ringlet._group.watch import ASK_AFTER, ASK_EVERY, Watch
 from ringlet._membership.membership import Membership
 from ringlet._membership.view import Call, View
@@ -46,6 +47,8 @@ class Runner:
         self._wire: Wire | None = None
         self.lines: dict[str, Line] = {}
         self._next_question = 0.0
+        # Seconds spent waiting for peers, without the present wire's, and all of them as last reported.
+        self._waited = self._waited_before = 0.0
         membership.pending = self._describe
 
     def run(self, operation: Operation) -> Any:
@@ -81,7 +84,11 @@ class Runner:
             stats = self.stats
             stats.operations += 1
             stats.input_bytes += operation.nbytes
-            stats.seconds += time.perf_counter() - started
+            seconds = time.perf_counter() - started
+            stats.seconds += seconds
+            waited.seconds += seconds
+            if stats.on_operation:
+                stats.on_operation(self.membership.view.group, number, operation, started, self._new_wait())
 
     def stop(self, reason: str) -> None:
         """From any thread: fail the operation in progress, and all later ones."""
@@ -200,7 +207,7 @@ class Runner:
             self._view, ranks, lambda rank: self._watch(rank, time.monotonic() - started)
         )
         # A link opens only once both ends have entered the operation.
-        self.stats.waited_seconds += time.monotonic() - started
+        self._note_wait(time.monotonic() - started)
         self.lines = self.lines | {line.card.id: line for line in lines}
         return [line.connection for line in lines]
 
@@ -217,12 +224,22 @@ class Runner:
         self.stats.repairs += 1
         return result
 
+    def _note_wait(self, seconds: float) -> None:
+        self._waited += seconds
+        self.stats.waited_seconds += seconds
+
+    def _new_wait(self) -> float:
+        before = self._waited_before
+        self._waited_before = self._waited + (self._wire.waited if self._wire else 0.0)
+        return self._waited_before - before
+
     def _close_wire(self) -> None:
-        wire, self._wire, self._view = self._wire, None, None
-        if wire is not None:
-            self.stats.sent_bytes += sum(map(wire.sent, range(wire.size)))
-            self.stats.received_bytes += sum(map(wire.received, range(wire.size)))
-            self.stats.waited_seconds += wire.waited
+        with self.stats.lock:
+            wire, self._wire, self._view = self._wire, None, None
+            if wire is not None:
+                self.stats.sent_bytes += sum(map(wire.sent, range(wire.size)))
+                self.stats.received_bytes += sum(map(wire.received, range(wire.size)))
+                self._note_wait(wire.waited)
         lines, self.lines = self.lines, {}
         for line in lines.values():
             line.close()

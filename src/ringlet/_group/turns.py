@@ -5,11 +5,13 @@ import concurrent.futures
 import logging
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from ringlet._group.member import Member
+from ringlet._group.waiting import waited
 
 log = logging.getLogger("ringlet")
 
@@ -38,8 +40,18 @@ class Future(concurrent.futures.Future[T]):
         else:
             super().add_done_callback(lambda future: self._dispatch(lambda: fn(future)))
 
+    def result(self, timeout: float | None = None) -> T:
+        _wait([self], timeout)
+        return super().result(0)
+
     def __await__(self) -> Generator[Any, None, T]:
         return asyncio.wrap_future(self).__await__()
+
+
+def _wait(futures: list[Future[Any]], timeout: float | None = None) -> None:
+    started = time.perf_counter()
+    concurrent.futures.wait(futures, timeout)
+    waited.seconds += time.perf_counter() - started
 
 
 class Worker:
@@ -107,11 +119,11 @@ class Turns:
 
     def drain(self, future: Future[Any] | None = None, timeout: float | None = None) -> None:
         """Wait until `future` is done, or else all that were started, however they end."""
-        concurrent.futures.wait([future] if future else [*self.waiting.copy(), *self._aside], timeout)
+        _wait([future] if future else [*self.waiting.copy(), *self._aside], timeout)
 
     def drain_operations(self) -> None:
         if self.waiting:
-            concurrent.futures.wait(self.waiting.copy())
+            _wait(self.waiting.copy())
 
     def close(self) -> None:
         """Once operations fail at once, wait until none is in progress on any thread."""

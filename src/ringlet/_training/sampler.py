@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ringlet._dtypes import Array
+from ringlet._training.arguments import integer
 from ringlet._training.permutation import permute
 
 Span = tuple[int, int]
@@ -55,15 +56,6 @@ class _Step:
     after: _Cursor
 
 
-def _integer(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
-    number = operator.index(value)
-    if least is not None and not least <= number <= 1 << 62:
-        raise ValueError(f"{name} must be between {least} and 2**62, not {number}.")
-    return number
-
-
 class Sampler:
     """Gives each member `batch_size` indices of `range(length)` in each step of `Group.steps`.
 
@@ -78,9 +70,9 @@ class Sampler:
     __module__ = "ringlet"
 
     def __init__(self, length: int, batch_size: int, *, seed: int = 0, shuffle: bool = True) -> None:
-        self._length = _integer("length", length, 1)
-        self._batch_size = _integer("batch_size", batch_size, 1)
-        self._seed = _integer("seed", seed)
+        self._length = integer("length", length, 1)
+        self._batch_size = integer("batch_size", batch_size, 1)
+        self._seed = integer("seed", seed)
         self._shuffle = bool(shuffle)
         self._cursor = _Cursor()
         self._batch_sizes: dict[str, int] = {}
@@ -115,9 +107,9 @@ class Sampler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a position that `state_dict` gave. Raises ValueError, and stays put, if it is none."""
         try:
-            position = _integer("position", state["position"], 0)
+            position = integer("position", state["position"], 0)
             unused = tuple((operator.index(start), operator.index(stop)) for start, stop in state["unused"])
-            sizes = {member: _integer("a batch size", n, 1) for member, n in state["batch_sizes"].items()}
+            sizes = {member: integer("a batch size", n, 1) for member, n in state["batch_sizes"].items()}
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"This is not the state of a Sampler: {error!r}.") from None
         edges = [0, *(edge for span in unused for edge in span), position]
@@ -135,7 +127,7 @@ class Sampler:
 
     def _set_batch_sizes(self, sizes: Mapping[str, int]) -> None:
         """Give these members other batch sizes from the next step on. All members must make this call."""
-        self._batch_sizes = {member: _integer("a batch size", sizes[member], 1) for member in sorted(sizes)}
+        self._batch_sizes = {member: integer("a batch size", sizes[member], 1) for member in sorted(sizes)}
 
     def _begin_step(self, members: Sequence[str], me: str) -> None:
         """Deal the batches. A step that begins again without having ended is dealt from the same position."""

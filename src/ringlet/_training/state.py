@@ -47,8 +47,14 @@ class State:
         return hashlib.sha256(encoded).hexdigest()[:16]
 
     def drift_digest(self) -> bytes:
-        """SHA-256 of what is meant to be equal on all members: not module buffers, nor local objects."""
-        capture = Capture(self._mapping, shared=True)
+        """SHA-256 of what is meant to be equal on all members: not module buffers, nor local objects.
+
+        Under DiLoCo, weights, optimisers and schedules all differ on purpose, and only the outer state counts.
+        """
+        outer = [
+            each._ringlet_outer_state() for each in self.objects if hasattr(each, "_ringlet_outer_state")
+        ]
+        capture = Capture({"outer": outer} if outer else self._mapping, shared=True)
         digest = hashlib.sha256(manifests.encode(capture.root))
         for buffer in capture.buffers():
             digest.update(buffer.data)

@@ -1,0 +1,134 @@
+"""Shares a step's work out in proportion to the members' speeds.
+
+A member's speed is its share divided by the time it was busy: the step, less what it spent waiting for the
+group. Costs that do not shrink with the share count against a member too, so repeating the rule ends at
+equal times.
+"""
+
+import heapq
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ringlet._group.collectives import Collectives
+from ringlet._group.waiting import waited
+from ringlet._training.arguments import check_group, integer
+from ringlet._training.diloco import DiLoCo
+from ringlet._training.sampler import Sampler
+
+log = logging.getLogger("ringlet")
+
+# The weight of the newest measurement in a member's speed.
+SMOOTHING = 0.3
+# New shares cost a compiled model a new shape and a loader what it read ahead, so they must gain this much.
+LEAST_GAIN = 0.03
+
+
+def apportion(total: int, speeds: Mapping[str, float]) -> dict[str, int]:
+    """The shares of `total`, none empty, with which the last member finishes soonest."""
+    spare, together = total - len(speeds), sum(speeds.values())
+    shares = {member: max(1, int(spare * speed / together)) for member, speed in speeds.items()}
+    finishes = [((shares[member] + 1) / speed, member) for member, speed in speeds.items()]
+    heapq.heapify(finishes)
+    for _ in range(total - sum(shares.values())):
+        member = finishes[0][1]
+        shares[member] += 1
+        heapq.heapreplace(finishes, ((shares[member] + 1) / speeds[member], member))
+    return shares
+
+
+class Balancer:
+    """Gives faster members more of each step of `Group.steps`. Put it in the state, with what it balances.
+
+    With a `sampler`, it divides the group's batch: pass each batch's length as the `weight` of the mean.
+    With a `diloco`, it divides the round's local steps, and the outer mean is weighted to match. With both,
+    the sampler's batch holds a whole round, and stays a multiple of `diloco.local_steps`.
+
+    The group's total stays the same, and each member keeps at least one example or step. It costs one tiny
+    all-gather a step. Shares depend on timing, so a balanced run cannot be repeated exactly.
+    """
+
+    __module__ = "ringlet"
+
+    def __init__(self, group: Collectives, *, sampler: Sampler | None = None, diloco: Any = None) -> None:
+        self._group = check_group(group)
+        self._sampler = sampler
+        self._diloco: DiLoCo | None = getattr(diloco, "_rounds", diloco)
+        if sampler is not None and not isinstance(sampler, Sampler):
+            raise TypeError(f"sampler must be a ringlet.Sampler, not {type(sampler).__name__}.")
+        if diloco is not None and not isinstance(self._diloco, DiLoCo):
+            raise TypeError(f"diloco must be a DiLoCo, not {type(diloco).__name__}.")
+        if self._diloco is not None:
+            self._even_share = self._diloco._local_steps
+        elif sampler is not None:
+            self._even_share = sampler._batch_size
+        else:
+            raise ValueError("A Balancer needs something to share out: pass sampler=, diloco= or both.")
+        if sampler is not None and sampler._batch_size % self._even_share:
+            raise ValueError(
+                f"The sampler's batch holds a whole round, so its size, {sampler._batch_size}, must be a "
+                f"multiple of local_steps, {self._even_share}."
+            )
+        self._speeds: dict[str, float] = {}
+        self._shares: dict[str, int] = {}
+        self._warm = False
+        self._began = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"speeds": dict(self._speeds), "shares": dict(self._shares)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Raises ValueError, and changes nothing, for what `state_dict` did not give."""
+        try:
+            speeds = {member: float(speed) for member, speed in state["speeds"].items()}
+            shares = {member: integer("a share", n, 1) for member, n in state["shares"].items()}
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"This is not the state of a Balancer: {error!r}.") from None
+        self._speeds, self._shares = speeds, shares
+
+    def _ringlet_facts(self) -> dict[str, Any]:
+        return {"share": self._even_share}
+
+    def _begin_step(self, members: Sequence[str], me: str) -> None:
+        self._began = _busy_clock()
+
+    def _end_step(self, contributors: Sequence[str]) -> None:
+        group = self._group
+        share = self._shares.get(group._engine.node.id, self._even_share)
+        # A process's first step is slowed by allocating and compiling, and says nothing.
+        speed = share / max(_busy_clock() - self._began, 1e-9) if self._warm else 0.0
+        self._warm = True
+        measured = group.all_gather(np.array(speed)).tolist()
+        members = group._admitted("a Balancer").members
+        self._speeds = {
+            member: (1 - SMOOTHING) * self._speeds.get(member, speed) + SMOOTHING * speed
+            for member, speed in zip(members, measured, strict=True)
+            if speed > 0
+        }
+        if self._speeds:
+            self._share_out()
+
+    def _share_out(self) -> None:
+        speeds = self._speeds
+        total = self._even_share * len(speeds)
+        present = {member: self._shares.get(member, self._even_share) for member in speeds}
+        best = apportion(total, speeds)
+        before, after = (max(n / speeds[member] for member, n in each.items()) for each in (present, best))
+        if sum(present.values()) == total and after > (1 - LEAST_GAIN) * before:
+            best = present
+        else:
+            names = self._group._engine.node.name
+            log.info("shares: %s", ", ".join(f"{names(member)} {n}" for member, n in best.items()))
+        self._shares = best
+        if self._diloco is not None:
+            self._diloco._shares = dict(best)
+        if self._sampler is not None:
+            unit = self._sampler._batch_size // self._even_share
+            self._sampler._set_batch_sizes({member: n * unit for member, n in best.items()})
+
+
+def _busy_clock() -> float:
+    return time.perf_counter() - waited.seconds

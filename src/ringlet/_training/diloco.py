@@ -1,0 +1,267 @@
+"""DiLoCo (Douillard and others, 2023), with streamed fragments (2025), for the arrays of any framework.
+
+A round is `local_steps` steps. Each fragment is sent once in it, as its change from the outer weights, and
+the mean is applied `overlap` steps later. What the member has learnt in those steps stays on top of the new
+outer weights, and goes out with the next change, so overlap loses nothing. The sends are spread evenly, and
+the last is applied in the round's last step: nothing is in flight between rounds.
+"""
+
+import hashlib
+import math
+import numbers
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ringlet._arrays import flatten
+from ringlet._arrays.containers import children, with_children
+from ringlet._arrays.frameworks import adapter_for
+from ringlet._collectives.compression import Compression
+from ringlet._dtypes import Array, dtype_name
+from ringlet._errors import MismatchError
+from ringlet._group.collectives import Collectives
+from ringlet._group.turns import Future
+from ringlet._kernels.floats import FLOAT_SIZES
+from ringlet._text import printable
+from ringlet._training import outer
+from ringlet._training.arguments import check_group, integer, twin
+
+T = TypeVar("T")
+
+
+class _Flight(NamedTuple):
+    fragment: list[int]
+    due: int
+    sent: list[Array] | None  # The weights as they were, if they are to move on before `due`.
+    change: Future[list[Array]]
+
+
+class DiLoCo:
+    """Lets each member train alone for `local_steps` steps, then moves all along their mean change.
+
+    Call `weights = diloco.step(weights)` after each local update. `weights` is an array or a tree of arrays.
+    NumPy arrays and tensors change in place. In `Group.steps`, put this object in the state and make each
+    step one round of `local_steps` updates. Only its outer state is then compared for drift.
+
+    Args:
+        weights: The starting point. Outside `Group.steps` it must be equal on all members.
+        local_steps: The updates in a round.
+        outer_lr, outer_momentum: Of the outer Nesterov step. 1 and 0 give plain local SGD.
+        fragments: Send the weights in this many parts, spread over the round.
+        overlap: Train on for this many steps while a part travels. With more than one fragment, or any
+            overlap, the members' weights are close but not equal until `synchronize`.
+        compression: For the changes. It only names the method: each fragment keeps its own feedback.
+    """
+
+    __module__ = "ringlet"
+
+    def __init__(
+        self,
+        weights: Any,
+        group: Collectives,
+        *,
+        local_steps: int = 20,
+        outer_lr: float = 0.7,
+        outer_momentum: float = 0.9,
+        fragments: int = 1,
+        overlap: int = 0,
+        compression: Compression | None = None,
+    ) -> None:
+        self._group = check_group(group)
+        self._local_steps = integer("local_steps", local_steps, 1)
+        self._overlap = integer("overlap", overlap, 0)
+        if self._overlap >= self._local_steps:
+            raise ValueError(f"overlap must be less than local_steps, {local_steps}, not {overlap}.")
+        self._lr, self._momentum = _real("outer_lr", outer_lr), _real("outer_momentum", outer_momentum)
+        if not 0 < self._lr < math.inf:
+            raise ValueError(f"outer_lr must be finite and above 0, not {outer_lr}.")
+        if not 0 <= self._momentum < 1:
+            raise ValueError(f"outer_momentum must be at least 0 and below 1, not {outer_momentum}.")
+        _check_floats(weights)
+        start = outer.read(list(_leaves(weights)))
+        self._fragments = outer.split([array.size for array in start], integer("fragments", fragments, 1))
+        self._compression = twin(compression)
+        self._shares: dict[str, int] = {}
+        self._same_start = False
+        self._restart(start)
+
+    @property
+    def local_steps(self) -> int:
+        """This member's updates in the current round. A `Balancer` changes it between rounds."""
+        return self._shares.get(self._group._engine.node.id, self._local_steps)
+
+    def step(self, weights: T) -> T:
+        """Count one local update, send and apply the fragments that are due, and return the weights.
+
+        Raises what `all_reduce` raises, and ValueError for weights of other shapes than at the start.
+        """
+        leaves = self._checked(weights)
+        steps = self.local_steps
+        overlap, count = min(self._overlap, steps - 1), len(self._fragments)
+        self._position = now = self._position + 1
+        for index in range(count):
+            if now == -(-(index + 1) * (steps - overlap) // count):
+                self._send(index, leaves, now + overlap, steps)
+        landed = False
+        while self._flights and self._flights[0].due <= now:
+            self._apply(self._flights.popleft(), leaves, plain=False)
+            landed = True
+        self._position %= steps
+        return _rebuilt(weights, iter(leaves)) if landed else weights
+
+    def synchronize(self, weights: T) -> T:
+        """Give every member the mean of their weights, and begin a new round. All must call it.
+
+        Call it when training ends, or before an evaluation. It takes no outer step.
+        """
+        leaves = self._checked(weights)
+        while self._flights:
+            self._apply(self._flights.popleft(), leaves, plain=False)
+        self._position = 0
+        for index in range(len(self._fragments)):
+            self._send(index, leaves, 0, self.local_steps)
+        while self._flights:
+            self._apply(self._flights.popleft(), leaves, plain=True)
+        return _rebuilt(weights, iter(leaves))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The outer weights and momentum, which are equal on all members between rounds."""
+        return {"weights": self._weights, "velocity": self._velocity, "shares": dict(self._shares)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Begin a round from `state`. Raises ValueError, and changes nothing, if it does not fit."""
+        try:
+            weights = self._like_weights(state["weights"])
+            velocity = self._like_weights(state["velocity"]) if self._momentum else None
+            shares = {member: integer("a share", n, 1) for member, n in state["shares"].items()}
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"This is not the state of such a DiLoCo: {printable(repr(error))}.") from None
+        self._shares = shares
+        self._restart(weights, velocity)
+
+    def _ringlet_facts(self) -> dict[str, Any]:
+        shapes = repr([array.shape for array in self._weights]).encode()
+        return {
+            "shapes": hashlib.sha256(shapes).hexdigest()[:16],
+            "outer_lr": self._lr,
+            "outer_momentum": self._momentum,
+            "fragments": len(self._fragments),
+            "compression": self._compression,
+        }
+
+    def _ringlet_outer_state(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def _begin_step(self, members: Sequence[str], me: str) -> None:
+        self._same_start = True
+
+    def _end_step(self, contributors: Sequence[str]) -> None:
+        if self._position:
+            raise RuntimeError(
+                f"A step of group.steps must be one whole round of DiLoCo, but this one had {self._position} "
+                f"of {self.local_steps} updates. Loop over range(diloco.local_steps) inside each step."
+            )
+
+    def _restart(self, weights: list[Array], velocity: list[Array] | None = None) -> None:
+        if velocity is None and self._momentum:
+            velocity = [np.zeros_like(array) for array in weights]
+        self._weights, self._velocity = weights, velocity
+        self._position = 0
+        self._flights: deque[_Flight] = deque()
+        self._compressions = [twin(self._compression) for _ in self._fragments]
+
+    def _like_weights(self, arrays: Sequence[Any]) -> list[Array]:
+        copies = outer.read(arrays)
+        if [(a.shape, a.dtype) for a in copies] != [(a.shape, a.dtype) for a in self._weights]:
+            raise ValueError("This is the state of a DiLoCo for other weights.")
+        return copies
+
+    def _checked(self, weights: Any) -> list[Any]:
+        leaves = list(_leaves(weights))
+        if [getattr(leaf, "shape", None) for leaf in leaves] != [array.shape for array in self._weights]:
+            raise ValueError("These weights have other shapes than those that this DiLoCo was made with.")
+        if not self._same_start:
+            self._check_start()
+        return leaves
+
+    def _check_start(self) -> None:
+        """Only changes travel, so members who start apart would stay apart without a sign."""
+        if self._group._engine.node.settings.elastic:
+            raise RuntimeError("In an elastic group, put the DiLoCo in the state of group.steps(...).")
+        digest = hashlib.sha256()
+        for array in self._weights:
+            digest.update(array.tobytes())
+        digests = self._group.all_gather(np.frombuffer(digest.digest(), np.uint8))
+        if (digests != digests[0]).any():
+            raise MismatchError(
+                "DiLoCo: the members start from different weights. Seed them alike, or call "
+                "group.broadcast(weights) before making the DiLoCo."
+            )
+        self._same_start = True
+
+    def _send(self, index: int, leaves: list[Any], due: int, steps: int) -> None:
+        fragment = self._fragments[index]
+        sent = outer.read([leaves[leaf] for leaf in fragment])
+        later = due > self._position
+        change = [
+            np.subtract(array, self._weights[leaf], out=np.empty_like(array) if later else array)
+            for leaf, array in zip(fragment, sent, strict=True)
+        ]
+        future = self._group.all_reduce_async(
+            change, "mean", weight=steps, compression=self._compressions[index]
+        )
+        self._flights.append(_Flight(fragment, due, sent if later else None, future))
+
+    def _apply(self, flight: _Flight, leaves: list[Any], *, plain: bool) -> None:
+        for leaf, change in zip(flight.fragment, flight.change.result(), strict=True):
+            velocity = None if plain or self._velocity is None else self._velocity[leaf]
+            outer.nesterov(self._weights[leaf], velocity, change, 1.0 if plain else self._lr, self._momentum)
+        own = [leaves[leaf] for leaf in flight.fragment]
+        values = [self._weights[leaf] for leaf in flight.fragment]
+        if flight.sent is not None:
+            moved = outer.read(own)
+            for now, sent, base in zip(moved, flight.sent, values, strict=True):
+                now -= sent
+                now += base
+            values = moved
+        for leaf, written in zip(flight.fragment, outer.write(own, values), strict=True):
+            leaves[leaf] = written
+
+
+def _real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
+    return float(value)
+
+
+def _check_floats(weights: Any) -> None:
+    tree = flatten(weights, write=False)
+    kinds = [(path, dtype_name(array.dtype)) for path, array in zip(tree.layout, tree.sources, strict=True)]
+    tree.release()
+    if not kinds:
+        raise ValueError("DiLoCo needs at least one array of weights.")
+    for path, kind in kinds:
+        if kind not in FLOAT_SIZES:
+            raise TypeError(f"weights{printable(path)} is {kind}. DiLoCo takes only floating-point arrays.")
+
+
+def _leaves(node: Any) -> Iterator[Any]:
+    if adapter_for(node) is not None or (parts := children(node)) is None:
+        yield node
+    else:
+        for child in parts[1]:
+            yield from _leaves(child)
+
+
+def _rebuilt(node: T, leaves: Iterator[Any]) -> T:
+    """`node` with other leaves; itself, if they are the ones it has."""
+    result: T
+    if adapter_for(node) is not None or (parts := children(node)) is None:
+        result = next(leaves)
+        return result
+    values = [_rebuilt(child, leaves) for child in parts[1]]
+    same = all(new is old for new, old in zip(values, parts[1], strict=True))
+    result = node if same else with_children(node, parts[0], values)
+    return result

@@ -1,0 +1,138 @@
+"""DiLoCo as a torch optimiser."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ringlet._collectives.compression import Compression
+from ringlet._group.collectives import Collectives
+from ringlet._training import diloco, outer
+from ringlet.torch._start import start_alike
+
+
+class DiLoCo(torch.optim.Optimizer):
+    """Wraps `optimizer` so that members train alone, and exchange their change every `local_steps` steps.
+
+    Use plain `loss.backward()`, with no DDP or Averager. The keywords are those of `ringlet.DiLoCo`.
+    Schedulers and GradScaler take it as any optimiser, and its `state_dict` holds the outer state too.
+    The model's buffers stay each member's own.
+
+    In a fixed group all members make it together, and take rank 0's weights. In `Group.steps`, put it in the
+    state in place of `optimizer`, and make each step one round of `local_steps` updates.
+    """
+
+    __module__ = "ringlet.torch"
+
+    # Otherwise GradScaler would skip `step` after an overflow, and this member would lose count of the round.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        group: Collectives,
+        *,
+        local_steps: int = 20,
+        outer_lr: float = 0.7,
+        outer_momentum: float = 0.9,
+        fragments: int = 1,
+        overlap: int = 0,
+        compression: Compression | None = None,
+    ) -> None:
+        # The base class is not initialised: its attributes are the inner optimiser's, by `__getattr__`.
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"optimizer must be a torch optimiser, not {type(optimizer).__name__}.")
+        self._inner = optimizer
+        self._parameters = [parameter for each in optimizer.param_groups for parameter in each["params"]]
+        # Frozen parameters, as under LoRA, would cost two copies and their bytes on the wire for nothing.
+        self._trained = [parameter for parameter in self._parameters if parameter.requires_grad]
+        self._rounds = diloco.DiLoCo(
+            self._trained,
+            group,
+            local_steps=local_steps,
+            outer_lr=outer_lr,
+            outer_momentum=outer_momentum,
+            fragments=fragments,
+            overlap=overlap,
+            compression=compression,
+        )
+        self._started = False
+        start_alike(group, self._parameters)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_inner":
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    @property
+    def local_steps(self) -> int:
+        """This member's updates in the current round. A `Balancer` changes it between rounds."""
+        return self._rounds.local_steps
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """One step of the inner optimiser, then whatever exchange is due. Raises what `all_reduce` raises."""
+        if sum(parameter.requires_grad for parameter in self._parameters) > len(self._trained):
+            raise RuntimeError("A parameter was thawed after this DiLoCo was made. Make a new one.")
+        self._start()
+        loss = None
+        if self._unscale():
+            loss = self._inner.step() if closure is None else self._inner.step(closure)
+        self._rounds.step(self._trained)
+        return loss
+
+    def synchronize(self) -> None:
+        """Give every member the mean of their weights, and begin a new round. All must call it."""
+        self._start()
+        self._rounds.synchronize(self._trained)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._inner.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise RuntimeError("Add parameters to the inner optimiser before wrapping it in a DiLoCo.")
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._ringlet_outer_state()
+        # As tensors, so that `torch.load` accepts them.
+        for name in ("weights", "velocity"):
+            if state.get(name):
+                state[name] = [torch.from_numpy(array) for array in state[name]]
+        return {**self._inner.state_dict(), "outer": state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes the state of a bare optimiser: the outer state then starts from the model's weights."""
+        inner = dict(state_dict)
+        state = inner.pop("outer", None)
+        if state:
+            self._rounds.load_state_dict(state)
+        self._started = bool(state)
+        self._inner.load_state_dict(inner)
+
+    def _start(self) -> None:
+        """The outer weights are taken this late, since a model may be loaded after its optimiser is made."""
+        if not self._started:
+            self._rounds._restart(outer.read(self._trained))
+            self._started = True
+
+    def _unscale(self) -> bool:
+        """Do GradScaler's part, if it is calling, and say whether the gradients are finite."""
+        overflow, scale = vars(self).get("found_inf"), vars(self).get("grad_scale")
+        if overflow is not None and overflow:
+            return False
+        if scale is not None:
+            for parameter in self._trained:
+                if parameter.grad is not None:
+                    parameter.grad /= scale.to(parameter.grad.device)
+        return True
+
+    def _ringlet_facts(self) -> dict[str, Any]:
+        return {"optimizer": type(self._inner).__name__, **self._rounds._ringlet_facts()}
+
+    def _ringlet_outer_state(self) -> dict[str, Any]:
+        return self._rounds.state_dict() if self._started else {}
+
+    def _begin_step(self, members: Sequence[str], me: str) -> None:
+        self._rounds._begin_step(members, me)
+
+    def _end_step(self, contributors: Sequence[str]) -> None:
+        self._rounds._end_step(contributors)
