@@ -1,0 +1,123 @@
+"""torch's collectives in terms of ringlet's operations, on host arrays.
+
+torch's buffers are flat: what is gathered, scattered or traded must agree in size, but not in shape.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from ringlet import _collectives
+from ringlet._collectives import Operation, Wire
+from ringlet._collectives.all_gather import circulate
+from ringlet._collectives.calls import describe
+from ringlet._collectives.leaves import scatter
+from ringlet._dtypes import Array
+
+Run = Callable[[Operation], Any]
+Arrays = list[Array]
+
+_NOTHING = np.empty(0, np.uint8)
+
+
+def all_reduce(run: Run, sources: Arrays, targets: Arrays, op: str) -> None:
+    run(_collectives.all_reduce(sources, targets, _layout(sources), op))
+
+
+def reduce_to(run: Run, sources: Arrays, targets: Arrays, op: str, mine: int | None) -> None:
+    """Reduce every source, and keep only the one at index `mine`."""
+    results = [np.empty(source.shape, source.dtype) for source in sources]
+    all_reduce(run, sources, results, op)
+    if mine is not None:
+        _fill(targets, [results[mine]])
+
+
+def broadcast(run: Run, sources: Arrays, targets: Arrays, root: int) -> None:
+    run(_collectives.broadcast(sources, targets, _layout(sources), root))
+
+
+def barrier(run: Run, sources: Arrays, targets: Arrays) -> None:
+    run(_collectives.barrier())
+
+
+class _AllGatherInto(Operation):
+    """Delivers straight into the caller's arrays, which hold each rank's sources in turn."""
+
+    def __init__(self, sources: Arrays, targets: Arrays) -> None:
+        specs = tuple(((source.size,), source.dtype) for source in sources)
+        super().__init__(describe("all_gather", _layout(sources), specs))
+        self._sources, self._targets = sources, targets
+
+    def run(self, wire: Wire) -> int:
+        return wire.run(wire.plan(circulate, self.nbytes), self._sources)
+
+    def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
+        scatter(result, self._targets)
+
+
+def all_gather(run: Run, sources: Arrays, targets: Arrays) -> None:
+    run(_AllGatherInto(sources, targets))
+
+
+def all_gather_each(run: Run, sources: Arrays, targets: Arrays) -> None:
+    """Each target takes every rank's source of the same index."""
+    stacks = run(_collectives.all_gather([source.reshape(-1) for source in sources], _layout(sources)))
+    _fill(targets, stacks)
+
+
+def reduce_scatter(run: Run, sources: Arrays, targets: Arrays, op: str, size: int) -> None:
+    flat = [source.reshape(-1) for source in sources]
+    _fill(targets, run(_collectives.reduce_scatter(flat, _layout(flat), op, size)))
+
+
+def reduce_scatter_list(run: Run, sources: Arrays, targets: Arrays, op: str) -> None:
+    """There is one source for each rank, and all have one size."""
+    whole = np.concatenate([source.reshape(-1) for source in sources])
+    reduce_scatter(run, [whole], targets, op, len(sources))
+
+
+def trade(
+    run: Run, sources: Arrays, targets: Arrays, size: int, to: Sequence[int], origins: Sequence[int]
+) -> None:
+    """Send each source to its rank in `to`, and fill each target from its rank in `origins`."""
+    blocks, expected = [_NOTHING] * size, [0] * size
+    for rank, source in zip(to, sources, strict=True):
+        blocks[rank] = _bytes(source)
+    for rank, target in zip(origins, targets, strict=True):
+        expected[rank] = target.nbytes
+    received = run(_collectives.all_to_all_bytes(blocks, expected))
+    _fill(targets, [received[rank] for rank in origins])
+
+
+def trade_rows(run: Run, sources: Arrays, targets: Arrays, sent: list[int], received: list[int]) -> None:
+    """Cut the one source and the one target into these numbers of rows, a part for each rank."""
+    ranks = range(len(sent))
+    trade(run, _cut(sources[0], sent), _cut(targets[0], received), len(ranks), ranks, ranks)
+
+
+def gather_ragged(run: Run, array: Array) -> Arrays:
+    """Every rank's array, where they differ in the length of the first axis."""
+    (lengths,) = run(_collectives.all_gather([np.array(len(array), np.int64)], ("",)))
+    padded = np.zeros((lengths.max(), *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    (stack,) = run(_collectives.all_gather([padded], ("",)))
+    return [rows[:length] for rows, length in zip(stack, lengths, strict=True)]
+
+
+def _layout(arrays: Arrays) -> tuple[str, ...]:
+    return ("",) if len(arrays) == 1 else tuple(f"[{index}]" for index in range(len(arrays)))
+
+
+def _cut(array: Array, rows: list[int]) -> Arrays:
+    return [array[start:stop] for start, stop in pairwise(accumulate(rows, initial=0))]
+
+
+def _bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _fill(targets: Arrays, results: Arrays) -> None:
+    for target, result in zip(targets, results, strict=True):
+        scatter(_bytes(result).data, [target])

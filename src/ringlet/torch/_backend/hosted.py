@@ -1,0 +1,62 @@
+"""The tensors of one call, as host arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from ringlet._arrays import Tree, flatten
+from ringlet._arrays.frameworks import is_instance
+from ringlet._dtypes import Array
+
+
+class Hosted:
+    """Make it on the caller's thread, whose CUDA stream the copies must follow."""
+
+    def __init__(self, kind: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        self._trees: list[Tree] = []
+        try:
+            self.targets = self._flatten(outputs, write=True)
+            self.sources = self.targets if inputs is outputs else self._flatten(inputs, write=False)
+        except (TypeError, ValueError) as error:
+            self.release()
+            raise type(error)(f"{kind}: {error}") from None
+
+    def finish(self) -> None:
+        """Copy the targets to their devices."""
+        for tree in self._trees:
+            tree.finish()
+
+    def release(self) -> None:
+        for tree in self._trees:
+            tree.release()
+
+    def _flatten(self, tensors: Sequence[torch.Tensor], write: bool) -> list[Array]:
+        if not tensors:
+            return []
+        tree = flatten(_alias(tensors[0]) if len(tensors) == 1 else list(map(_alias, tensors)), write=write)
+        self._trees.append(tree)
+        return tree.sources
+
+
+def _alias(tensor: Any) -> Any:
+    """The same memory under another storage.
+
+    torch never again resizes a storage that NumPy has seen, and FSDP frees its buffers by resizing them.
+    """
+    if is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        tensor = tensor.trigger_wait()
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    if (
+        not (plain and tensor.is_cpu and tensor.layout is torch.strided)
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        return tensor
+    if not tensor.numel():
+        return torch.empty_like(tensor)
+    try:
+        return torch.from_dlpack(to_dlpack(tensor))
+    except (BufferError, RuntimeError):  # DLPack lacks this element type.
+        return tensor

@@ -1,0 +1,143 @@
+"""The key-value store of `ringlet://`. Rank 0 holds the values, and the others ask over ringlet's links.
+
+ringlet's own groups never use it. It is there for torch's store barrier, and for other backends' groups.
+"""
+
+import contextlib
+import time
+from datetime import timedelta
+from typing import Literal
+
+import torch.distributed as dist
+from msgspec import Struct
+
+from ringlet._api import Group
+from ringlet._errors import RingletError
+from ringlet._network.stream import RECORD_SIZE, Stream
+from ringlet._network.switchboard import Line
+from ringlet._text import printable
+
+CHANNEL = "torch-store"
+# A request must fit in one record.
+MAX_BYTES = RECORD_SIZE - 1024
+LONGEST_PAUSE = 0.2
+
+Verb = Literal["set", "get", "add", "compare_set", "delete", "count", "check"]
+
+
+class Request(Struct):
+    verb: Verb
+    keys: list[str] = []
+    value: bytes = b""
+    expected: bytes = b""
+
+
+class Table:
+    """Runs on the node's thread."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+
+    async def serve(self, line: Line) -> None:
+        with Stream(line.connection, 60) as stream, contextlib.suppress(OSError):
+            await stream.send_value(self.apply(await stream.receive_value(Request)))
+
+    def apply(self, request: Request) -> bytes | None:
+        """None means that a key is missing, or for "add" that it holds no number."""
+        values, key = self._values, request.keys[0] if request.keys else ""
+        match request.verb:
+            case "set":
+                values[key] = request.value
+            case "add":
+                try:
+                    values[key] = b"%d" % (int(values.get(key, b"0")) + int(request.value))
+                except ValueError:
+                    return None
+            case "compare_set":
+                if values.get(key, b"") == request.expected:
+                    values[key] = request.value
+                return values.get(key, request.expected)
+            case "delete":
+                return values.pop(key, None)
+            case "count":
+                return b"%d" % len(values)
+            case "check":
+                return b"" if all(key in values for key in request.keys) else None
+        return values.get(key)
+
+
+class GroupStore(dist.Store):
+    """Every call raises `DistStoreError` once rank 0 has gone."""
+
+    def __init__(self, group: Group, table: Table, timeout: timedelta) -> None:
+        super().__init__()
+        self._node, self._holder, self._table = group._engine.node, group.members[0].id, table
+        self._timeout = timeout
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._ask(Request("set", [key], _as_bytes(value)))
+
+    def get(self, key: str) -> bytes:
+        return self._await(Request("get", [key]), self._timeout)
+
+    def add(self, key: str, value: int) -> int:
+        if (total := self._ask(Request("add", [key], b"%d" % value))) is None:
+            raise ValueError(f"the store's key '{printable(key)}' holds no number")
+        return int(total)
+
+    def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
+        return self._ask(Request("compare_set", [key], _as_bytes(desired), _as_bytes(expected))) or b""
+
+    def delete_key(self, key: str) -> bool:
+        return self._ask(Request("delete", [key])) is not None
+
+    def num_keys(self) -> int:
+        return int(self._ask(Request("count")) or 0)
+
+    def check(self, keys: list[str]) -> bool:
+        return self._ask(Request("check", keys)) is not None
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        self._await(Request("check", keys), timeout or self._timeout)
+
+    # The names that torch's C++ looks for.
+    deleteKey = delete_key
+    getNumKeys = num_keys
+
+    def _await(self, request: Request, timeout: timedelta) -> bytes:
+        started = time.monotonic()
+        while (reply := self._ask(request)) is None:
+            if (waited := time.monotonic() - started) > timeout.total_seconds():
+                keys = printable(", ".join(request.keys), 500)
+                raise dist.DistStoreError(
+                    f"Timed out after {timeout.total_seconds():g} s waiting for {keys}."
+                )
+            time.sleep(min(0.005 + waited / 4, LONGEST_PAUSE))
+        return reply
+
+    def _ask(self, request: Request) -> bytes | None:
+        node = self._node
+        if (
+            sum(len(key.encode()) + 5 for key in request.keys) + len(request.value + request.expected)
+            > MAX_BYTES
+        ):
+            raise ValueError(f"The store of ringlet:// takes at most {MAX_BYTES} bytes in one call.")
+
+        async def ask() -> bytes | None:
+            if self._holder == node.id:
+                return self._table.apply(request)
+            line = await node.channels.open(self._holder, CHANNEL, "")
+            with Stream(line.connection, node.settings.stall_timeout) as stream:
+                await stream.send_value(request)
+                return await stream.receive_value(bytes | None)  # type: ignore[arg-type]
+
+        try:
+            return node.thread.run(ask)
+        except (OSError, RingletError) as error:
+            raise dist.DistStoreError(
+                f"The store on {node.name(self._holder)} is out of reach: {error}"
+            ) from None
+
+
+def _as_bytes(value: str | bytes) -> bytes:
+    return value.encode() if isinstance(value, str) else bytes(value)

@@ -1,0 +1,105 @@
+"""What torch waits on: the outcome of one call."""
+
+import threading
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ringlet import _errors
+
+
+# Programs written for Gloo catch RuntimeError, and those that know ringlet catch its errors.
+class BackendError(_errors.RingletError, dist.DistBackendError):
+    pass
+
+
+class PeerLost(BackendError, _errors.PeerLost):
+    pass
+
+
+class MismatchError(BackendError, _errors.MismatchError):
+    pass
+
+
+class JoinTimeout(BackendError, _errors.JoinTimeout):
+    pass
+
+
+_TWINS: dict[type[BaseException], type[BackendError]] = {
+    _errors.PeerLost: PeerLost,
+    _errors.MismatchError: MismatchError,
+    _errors.JoinTimeout: JoinTimeout,
+}
+
+
+def for_torch(error: BaseException) -> BaseException:
+    if isinstance(error, BackendError) or not isinstance(error, _errors.RingletError):
+        return error
+    return _TWINS.get(type(error), BackendError)(str(error))
+
+
+class Work(dist.Work):
+    """A `wait` that runs out of time raises, and the call goes on."""
+
+    def __init__(self, what: str, outputs: list[torch.Tensor], limit: float | None = None) -> None:
+        """`limit` is for a `wait` that names no timeout."""
+        super().__init__()
+        self.sender: int | None = None
+        self._what, self._outputs, self._limit = what, outputs, limit
+        self._error: BaseException | None = None
+        self._done = threading.Event()
+        self._lock = threading.Lock()
+        self._trigger: torch.futures.Future[None] | None = None
+        self._future: torch.futures.Future[list[torch.Tensor]] | None = None
+
+    def complete(self, error: BaseException | None = None) -> None:
+        """Runs the future's callbacks on this thread."""
+        with self._lock:
+            self._error = error and for_torch(error)
+            self._done.set()
+            trigger = self._trigger
+        if trigger is not None:
+            trigger.set_result(None)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        limit = timeout.total_seconds() if timeout else self._limit
+        if not self._done.wait(limit):
+            raise BackendError(f"{self._what}: timed out after {limit:g} s.")
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
+        with self._lock:
+            if self._future is None:
+                # `set_exception` stores the error as a value, on which DDP crashes. An error that is raised
+                # in a callback is the only kind that torch's C++ sees.
+                self._trigger = trigger = torch.futures.Future()
+                self._future = trigger.then(lambda _: self.result())
+                if self._done.is_set():
+                    trigger.set_result(None)
+            return self._future
+
+    def is_completed(self) -> bool:
+        return self._done.is_set()
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> BaseException | None:
+        return self._error
+
+    def synchronize(self) -> None:
+        """Results are on their device before a call counts as done."""
+
+    def source_rank(self) -> int:
+        if self.sender is None:
+            raise ValueError(f"{self._what} has no source rank: only a finished recv has")
+        return self.sender
+
+    _source_rank = source_rank
