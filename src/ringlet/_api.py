@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from ringlet._group.collectives import Collectives
 from ringlet._group.engine import Engine
 from ringlet._group.formation import form
-from ringlet._group.metrics import Metrics, snapshot
+from ringlet._group.metrics import Metrics
 from ringlet._group.node import NodeOptions
 from ringlet._group.topology import ClusterTopology
 from ringlet._settings import Settings, whole
@@ -49,6 +49,7 @@ class Group(Collectives):
     @property
     def topology(self) -> ClusterTopology:
         """The members, the links between them and the ring. Waits a few seconds at most for measurements."""
+        self._engine.survey.settle()
         return self._engine.topology()
 
     def steps(
@@ -74,7 +75,7 @@ class Group(Collectives):
         return iter(self._loop(count, state, checkpoint, checkpoint_every, drift_every))
 
     def metrics_snapshot(self) -> Metrics:
-        return snapshot(self._engine)
+        return self._engine.monitor.snapshot()
 
     def close(self) -> None:
         """Leave in good order: finish what was started, and stay until the others have the last result.

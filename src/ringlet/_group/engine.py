@@ -10,6 +10,7 @@ from collections.abc import Callable
 from ringlet._collectives import Workspace
 from ringlet._group import repair, watch
 from ringlet._group.mailbox import Mailbox
+from ringlet._group.monitor import Monitor, Outlets
 from ringlet._group.node import News, Node, NodeOptions, PeerChange
 from ringlet._group.repair import Result
 from ringlet._group.ring_links import RingLinks
@@ -37,6 +38,7 @@ _open: set["Engine"] = set()
 class Engine:
     def __init__(self, settings: Settings, options: NodeOptions) -> None:
         """Nothing is heard or said before `start`. Raises `RingletError` if a key cannot be read."""
+        outlets = Outlets.from_environment()
         self.node = node = Node(settings, options)
         self.stats = Stats()
         self.runners: list[Runner] = []
@@ -44,7 +46,8 @@ class Engine:
         self.at_exit: Callable[[bool], None] = lambda hurry: self.close(hurry=hurry)
         self._links = RingLinks(node)
         self.mailbox = Mailbox(node)
-        self.survey = Survey(node)
+        self.survey = Survey(node, lambda: [(r.membership, r.open_lines()) for r in self.runners])
+        self.monitor = Monitor(node, self.stats, self.survey, lambda: self.runners, outlets)
         repair.serve(node, self._latest_result)
         watch.serve(node, lambda group: runner.watch if (runner := self._runner(group)) else None)
         node.listeners.append(self._note)
@@ -53,6 +56,7 @@ class Engine:
 
     def start(self) -> None:
         try:
+            self.monitor.start()
             self.node.start()
         except BaseException:
             self.close(hurry=True)
@@ -63,7 +67,7 @@ class Engine:
         return self.node.call(self.survey.snapshot)
 
     def add_runner(self, membership: Membership) -> Runner:
-        runner = Runner(self.node, self._links, membership, self.stats)
+        runner = Runner(self.node, self._links, membership, self.stats, self.survey)
         self.runners = [*self.runners, runner]
         return runner
 
@@ -84,6 +88,7 @@ class Engine:
             node.close()
             self._links.close()
             self.mailbox.close()
+            self.monitor.close()
             for runner in self.runners:
                 runner.close()
 

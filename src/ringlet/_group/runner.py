@@ -11,6 +11,7 @@ from ringlet._group.node import Node
 from ringlet._group.repair import Result
 from ringlet._group.ring_links import RingLinks
 from ringlet._group.stats import Stats
+from ringlet._group.survey import Survey
 from ringlet._group.waiting import waited
 from ringlet._group.watch import ASK_AFTER, ASK_EVERY, Watch
 from ringlet._membership.membership import Membership
@@ -19,6 +20,8 @@ from ringlet._network.connection import Connection
 from ringlet._network.switchboard import Line
 
 MAX_DESCRIBED_LEAVES = 4096
+# An operation of this many bytes would spoil the measuring of paths, and gains by waiting for its outcome.
+WORTH_A_SURVEY = 1 << 20
 
 
 class _EpochOver(Exception):
@@ -26,9 +29,12 @@ class _EpochOver(Exception):
 
 
 class Runner:
-    def __init__(self, node: Node, links: RingLinks, membership: Membership, stats: Stats) -> None:
+    def __init__(
+        self, node: Node, links: RingLinks, membership: Membership, stats: Stats, survey: Survey
+    ) -> None:
         first = membership.released  # The view that admitted this member may since have been replaced.
         self._node, self._links, self.membership, self.stats = node, links, membership, stats
+        self._survey = survey
         self.workspace = Workspace()
         self.watch = Watch(node, self)
         # The last operation that was entered, the one in progress, and the last with a result.
@@ -56,6 +62,8 @@ class Runner:
         started = time.perf_counter()
         if self.stopped:
             raise failures.stopped(operation.kind, self.stopped)
+        if operation.nbytes >= WORTH_A_SURVEY:
+            self._survey.wait(lambda: self.membership.frozen or self.stopped)
         operation.begin(self.members)
         try:
             self._number = number = self._number + 1
@@ -104,6 +112,10 @@ class Runner:
         """Only once no operation is in progress, and no member can want the last result."""
         self._close_wire()
         self.workspace.close()
+
+    def open_lines(self) -> list[Line]:
+        """The data links of the present epoch."""
+        return list(self.lines.values()) if self._view is self.membership.view else []
 
     def wire_of(self, epoch: int | None) -> Wire | None:
         """The links in use, if they are those of `epoch` or none is named."""

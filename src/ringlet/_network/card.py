@@ -20,6 +20,8 @@ MAX_IPS = 32
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Ips = Annotated[tuple[Annotated[str, Meta(max_length=80)], ...], Meta(max_length=MAX_IPS)]
+# Addresses, each with the interface that holds it.
+Interfaces = Annotated[tuple[tuple[str, str], ...], Meta(max_length=MAX_IPS)]
 
 
 def tag_of(member_id: str) -> str:
@@ -51,6 +53,7 @@ class Card(Version, frozen=True):
     control_port: Port = 0
     data_port: Port = 0
     profile: NodeProfile = NodeProfile()
+    interfaces: Interfaces = ()
 
     @classmethod
     def new(cls, peer_id: str, job: str, profile: NodeProfile) -> "Card":
@@ -73,6 +76,7 @@ class Greeting(Struct, frozen=True):
     # From the end that dialled: what the connection is for, and which one of that kind it is.
     kind: str = ""
     key: str = ""
+    padding: bytes = b""
 
 
 class _AnyGreeting(Struct):

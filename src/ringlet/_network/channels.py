@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import logging
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
@@ -16,8 +18,13 @@ from ringlet._network.switchboard import HANDSHAKE_TIMEOUT, Line
 from ringlet._network.tasks import Tasks
 from ringlet._text import printable
 
+log = logging.getLogger("ringlet")
+
 # The route that was measured to be best gets this long before the others are tried.
 PREFERENCE = 1.0
+# A handshake that takes longer is tried again with small packets, which that route then gets for a while.
+STALL = 3.0
+NARROW_FOR = 600.0
 
 
 class DialBack(Struct, tag=True):
@@ -78,11 +85,24 @@ class Channels:
         """Open a line from this end, by `route` alone if one is given. Raises `OSError`."""
         assert peer.card is not None
         doors = [Door(route, peer.card.data_port)] if route else peer.data_doors(self._switchboard)
-        answer = await knock(doors, peer.tag, head_start=PREFERENCE if peer.preferred else 0.2)
-        line = await self._switchboard.secure(answer, kind, key)
+        now = asyncio.get_running_loop().time()
+        narrow = [door for door in doors if now < peer.narrow.get(door.route, -math.inf) + NARROW_FOR]
+        answer = await knock(doors, peer.tag, head_start=PREFERENCE if peer.preferred else 0.2, narrow=narrow)
+        door = answer.door
+        suspect = door not in narrow and not door.route.host.startswith("127.")
+        try:
+            async with asyncio.timeout(STALL if suspect else None):
+                line = await self._switchboard.secure(answer, kind, key)
+        except TimeoutError:
+            if not suspect:
+                raise
+            # It answered the small knock, and then the padded greeting stuck.
+            line = await self._switchboard.secure(await knock([door], peer.tag, narrow=[door]), kind, key)
+            log.info("large packets to %s seem to get lost, so small ones are used. Check the MTU", door)
+            peer.narrow[door.route] = now
         if line.card.id != peer.card.id:
             line.close()
-            raise ConnectionError(f"{answer.door} is another process")
+            raise ConnectionError(f"{door} is another process")
         return line
 
     async def close(self) -> None:

@@ -23,6 +23,8 @@ CONNECT_TIMEOUT = 2.0
 ANSWER_TIMEOUT = 10.0
 # Once a door that used to work is refused, the others have this long to show that the node lives.
 REFUSAL_GRACE = 0.3
+# Machines with containers have many addresses, and macOS gives a process only 256 descriptors.
+MAX_ATTEMPTS = 48
 
 
 class Door(NamedTuple):
@@ -67,24 +69,26 @@ async def knock(
     head_start: float = 0.2,
     proven: Collection[Door] = (),
     on_accepted: Callable[[Door], None] = lambda door: None,
+    narrow: Collection[Door] = (),
 ) -> Answer:
     """Try the first door, and after its `head_start` all the others side by side. Raises `Unreachable`.
 
     `tag` is the node that must answer, or None for any. `on_accepted` hears of each door whose kernel took
-    the connection, which it does for a stopped process too.
+    the connection, which it does for a stopped process too. The `narrow` doors get small packets.
     """
     waiting = list(doors)
     attempts: dict[asyncio.Task[Answer], Door] = {}
     failures: dict[Door, OSError] = {}
     try:
         while waiting or attempts:
-            batch = waiting if attempts or failures else waiting[:1]
-            attempts |= {asyncio.create_task(_knock(door, tag, on_accepted)): door for door in batch}
+            batch = waiting[: MAX_ATTEMPTS - len(attempts)] if attempts or failures else waiting[:1]
+            for door in batch:
+                attempts[asyncio.create_task(_knock(door, tag, on_accepted, door in narrow))] = door
             waiting = waiting[len(batch) :]
             refused = any(isinstance(failures.get(door), ConnectionRefusedError) for door in proven)
             patience = head_start if waiting else REFUSAL_GRACE if refused else None
             done, _ = await asyncio.wait(attempts, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-            if refused and not done:
+            if refused and not (done or waiting):
                 break
             for attempt in [attempt for attempt in attempts if attempt in done]:
                 door = attempts.pop(attempt)
@@ -99,13 +103,15 @@ async def knock(
                 attempt.result().sock.close()
 
 
-async def _knock(door: Door, tag: str | None, on_accepted: Callable[[Door], None]) -> Answer:
+async def _knock(door: Door, tag: str | None, on_accepted: Callable[[Door], None], narrow: bool) -> Answer:
     loop, endpoint = asyncio.get_running_loop(), Endpoint(door.route.host, door.port)
     sock = new_socket(endpoint.family)
     try:
         if door.route.interface:
             platform.bind_to_interface(sock, door.route.interface)
         platform.tune_data(sock)
+        if narrow:
+            platform.use_small_packets(sock)
         async with asyncio.timeout(CONNECT_TIMEOUT):
             await loop.sock_connect(sock, endpoint.sockaddr())
         if sock.getsockname() == sock.getpeername():

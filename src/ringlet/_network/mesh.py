@@ -6,6 +6,7 @@ Either end may dial. If both do, the end with the lower tag picks the link, and 
 import asyncio
 import contextlib
 import logging
+import random
 from collections.abc import Callable, Collection
 from enum import IntEnum
 from typing import Protocol
@@ -14,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from ringlet._network import platform
-from ringlet._network.card import Card, WrongVersion, tag_of
+from ringlet._network.card import Card, Interfaces, WrongVersion, tag_of
 from ringlet._network.control_link import ControlLink
 from ringlet._network.knock import Door, Unreachable, knock
 from ringlet._network.peer import Contact, Peer, contact_of
@@ -51,6 +52,7 @@ class Introduce(Struct, tag=True):
 
 class Moved(Struct, tag=True):
     contact: Contact
+    interfaces: Interfaces
 
 
 class Goodbye(Struct, tag=True):
@@ -135,7 +137,7 @@ class Mesh:
         for peer in self.linked():
             assert peer.link is not None
             if peer.link.line.local_host in hosts or peer.link.line.local_host.startswith("127."):
-                self.send([peer.tag], Topic.MESH, Moved(contact_of(self.switchboard.card)))
+                self._say_where(peer)
             else:
                 peer.link.fail(ConnectionError("its address on this machine is gone"))
 
@@ -151,6 +153,10 @@ class Mesh:
                     await link.closed.wait()
         while self._links:
             self._links.pop().close()
+
+    def _say_where(self, peer: Peer) -> None:
+        card = self.switchboard.card
+        self.send([peer.tag], Topic.MESH, Moved(contact_of(card), card.interfaces))
 
     # Dialling.
 
@@ -183,7 +189,8 @@ class Mesh:
                 return
             failures += 1
             if failures % 4 == 1:
-                for helper in self.linked()[:3]:
+                # Any one of them may have no link to it either.
+                for helper in random.sample(linked := self.linked(), min(len(linked), 3)):
                     self.send([helper.tag], Topic.MESH, Introduce(peer.tag))
             await asyncio.sleep(min(0.02 * 2 ** min(failures, 6), 0.5))
             pinned = peer.card is not None and peer.card.id in self._observer.members()
@@ -198,7 +205,7 @@ class Mesh:
         proven = list(peer.proven) if self._trust_refusals else []
         doors = peer.control_doors(self.switchboard)
         try:
-            answer = await knock(doors, peer.tag, proven=proven, on_accepted=accepted)
+            answer = await knock(doors, peer.tag, proven=proven, on_accepted=accepted, narrow=doors)
             if peer.link is not None:
                 answer.sock.close()
                 return
@@ -257,10 +264,11 @@ class Mesh:
         if peer.link:
             peer.link.fail(ConnectionResetError("replaced by a new link"))
         card: Card = link.line.card
-        others = [other.contact for other in self.linked()]
+        others = [other.introduction() for other in self.linked()]
         peer.card, peer.contact, peer.link = card, contact_of(card), link
-        peer.address, peer.trouble = link.line.remote_host, ""
+        peer.address, peer.interfaces, peer.trouble = link.line.remote_host, card.interfaces, ""
         self.send([peer.tag], Topic.MESH, Known(others))
+        self._say_where(peer)  # That may have changed since the greeting.
         if not peer.proven:
             self._tasks.start(self._verify(peer))
         self._observer.link_up(card.id)
@@ -283,9 +291,9 @@ class Mesh:
                 for contact in contacts[:MAX_PEERS]:
                     self.suggest(contact)
             case Introduce(target):
-                self.send([target], Topic.MESH, Known([peer.contact]))
-            case Moved(contact) if contact.tag == peer.tag:
-                peer.contact = contact
+                self.send([target], Topic.MESH, Known([peer.introduction()]))
+            case Moved(contact, interfaces) if contact.tag == peer.tag:
+                peer.contact, peer.interfaces = contact, interfaces
             case Goodbye():
                 self._bury(peer, "has exited")
 

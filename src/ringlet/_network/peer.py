@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from ringlet._network.card import TAG_LENGTH, Card, Ips, Port
+from ringlet._network.card import MAX_IPS, TAG_LENGTH, Card, Interfaces, Ips, Port
 from ringlet._network.control_link import ControlLink
 from ringlet._network.knock import Door
 from ringlet._network.routes import Route
@@ -40,6 +41,9 @@ class Peer:
     proven: list[Door] = field(default_factory=list)
     # The route that data should take, if one was measured to be the best.
     preferred: Route | None = None
+    # The routes that were found to lose full-sized packets, each with the time of that, on the loop's clock.
+    narrow: dict[Route, float] = field(default_factory=dict)
+    interfaces: Interfaces = ()
     # The address that it was last linked at.
     address: str = ""
     # Why the last dial failed.
@@ -58,6 +62,17 @@ class Peer:
         if self.card and address.startswith("127."):
             address = f"pid {self.card.pid}"
         return f"{host} ({address})" if host and address else host or address
+
+    def interface_at(self, host: str) -> str:
+        """Its interface with this address. Empty if it has none or several."""
+        names = [name for ip, name in self.interfaces if ip == host.partition("%")[0]]
+        return names[0] if len(names) == 1 else ""
+
+    def introduction(self) -> Contact:
+        """Its contact, with the address that works from here, which behind a NAT it may not know."""
+        seen = [door.route.host for door in self.proven[:1] if "%" not in door.route.host]
+        ips = dict.fromkeys(ip for ip in (*seen, *self.contact.ips) if not ip.startswith("127."))
+        return replace(self.contact, ips=tuple(ips)[:MAX_IPS])
 
     def prove(self, door: Door) -> None:
         self.proven = [door, *(known for known in self.proven[:7] if known != door)]

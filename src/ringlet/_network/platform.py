@@ -1,7 +1,8 @@
 """Everything that differs between Linux and macOS.
 
-Option numbers are spelled out, from Linux's tcp(7), ip(7) and ipv6(7) and Apple's <netinet/tcp.h> and
-<sys/socket.h>, because Python exports only some of them, and only on their own platform.
+Option numbers are spelled out, from Linux's tcp(7), ip(7) and ipv6(7) and Apple's <netinet/tcp.h>,
+<netinet/in.h>, <netinet6/in6.h> and <sys/socket.h>, because Python exports only some of them, and only on
+their own platform.
 """
 
 import contextlib
@@ -40,6 +41,7 @@ _MACOS_TCP_RXT_CONNDROPTIME = 0x80  # seconds
 _MACOS_IP_BOUND_IF = 25
 _MACOS_IPV6_BOUND_IF = 125
 _MACOS_SO_NOSIGPIPE = 0x1022
+_SMALL_SEGMENT = 1024
 _LONGEST_TIMEOUT = 32767  # seconds; Linux refuses longer keepalive times
 
 
@@ -104,6 +106,16 @@ def bind_to_interface(sock: socket.socket, interface: str) -> None:
     else:
         with contextlib.suppress(PermissionError):
             sock.setsockopt(socket.SOL_SOCKET, _LINUX_SO_BINDTODEVICE, interface.encode())
+
+
+def use_small_packets(sock: socket.socket) -> None:
+    """Before connecting: have both ends send packets that fit through any tunnel. macOS may refuse."""
+    _set(sock, socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SMALL_SEGMENT)
+
+
+def replies_by_routing_table() -> bool:
+    """Whether a reply may leave by another interface than the one that holds its source address."""
+    return not is_macos()
 
 
 def send_flags() -> int:

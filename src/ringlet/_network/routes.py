@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import ipaddress
+import itertools
 import socket
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -28,7 +29,25 @@ def routes_to(ips: Iterable[str], local: Sequence[LocalAddress], *, restricted: 
                 routes.update((Route(host, interface), None) for interface in on_link)
             elif not restricted or _source_for(host) in {address.host for address in local}:
                 routes[Route(host)] = None
-    return list(routes)
+    # An address that this machine has too is most likely Docker's, and one with a scope is a guess.
+    own = {address.ip for address in local if not address.loopback}
+    return sorted(routes, key=lambda route: (route.host in own, "%" in route.host))
+
+
+def interface_of(route: Route, local: Sequence[LocalAddress]) -> str:
+    """The interface that a route leaves by, or nothing if it leads nowhere."""
+    if name := route.interface or route.host.partition("%")[2]:
+        return name
+    source = _source_for(route.host)
+    return next((address.interface for address in local if address.host == source), "")
+
+
+def ambiguous_interfaces(local: Sequence[LocalAddress]) -> set[str]:
+    """The interfaces that are on the same subnet as another. IPv6 link-local addresses carry their own."""
+    unscoped = [a for a in local if not a.loopback and "%" not in a.host]
+    subnets = [(a.interface, ipaddress.ip_network((a.ip, a.prefix), strict=False)) for a in unscoped]
+    pairs = itertools.permutations(subnets, 2)
+    return {a for (a, ours), (b, theirs) in pairs if a != b and ours.overlaps(theirs)}
 
 
 @functools.lru_cache(maxsize=1024)

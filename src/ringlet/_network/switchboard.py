@@ -1,23 +1,25 @@
 """A node's two listening ports, and the handshake that turns a socket into an authenticated line."""
 
 import asyncio
+import contextlib
 import errno
 import logging
 import socket
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
 from ringlet._errors import RingletError
-from ringlet._network import platform
+from ringlet._network import listeners, platform
 from ringlet._network.addresses import CONTROL_PORT, DATA_PORT, PORT_PAIRS, host_of
 from ringlet._network.card import MAX_IPS, Card, Greeting, WrongVersion, read_greeting
 from ringlet._network.connection import Connection
 from ringlet._network.interfaces import LocalAddress, local_addresses
 from ringlet._network.knock import MAGIC, Answer, SomeoneElse
-from ringlet._network.routes import Route, routes_to
-from ringlet._network.sockets import accept, new_socket, receive_exactly
+from ringlet._network.routes import Route, ambiguous_interfaces, routes_to
+from ringlet._network.sockets import accept, receive_exactly
 from ringlet._network.tasks import Tasks
 from ringlet._network.tls import Credentials, WrongKey, handshake
 
@@ -26,6 +28,8 @@ log = logging.getLogger("ringlet")
 HANDSHAKE_TIMEOUT = 15.0
 # Past this many unfinished handshakes the oldest is dropped, so that silent callers keep nobody out.
 MAX_UNFINISHED = 128
+# Fills a jumbo frame, so that a path which loses large packets fails a data connection's handshake.
+PADDING = 9000
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Line:
     key: str
     local_host: str
     remote_host: str
+    # Known at the end that dialled.
+    route: Route | None = None
 
     def close(self) -> None:
         self.connection.sock.close()
@@ -53,6 +59,7 @@ class Switchboard:
         # Hears of each caller with another key or version.
         self.on_refused: Callable[[str, WrongKey | WrongVersion], None] = lambda host, error: None
         self._listeners: list[socket.socket] = []
+        self._on_interfaces: dict[tuple[int, str], list[asyncio.Task[None]]] = {}
         self._unfinished: dict[asyncio.Task[None], None] = {}
         self._tasks = Tasks()
         self.refresh()
@@ -63,8 +70,10 @@ class Switchboard:
         if local == self.local:
             return False
         self.local = local
-        ips = tuple(dict.fromkeys(address.ip for address in local if not address.loopback))
-        self.card = msgspec.structs.replace(self.card, ips=ips[:MAX_IPS])
+        shown = _most_telling(local)
+        ips, interfaces = tuple(dict.fromkeys(a.ip for a in shown)), tuple((a.ip, a.interface) for a in shown)
+        self.card = msgspec.structs.replace(self.card, ips=ips, interfaces=interfaces)
+        self._listen_on_interfaces()
         return True
 
     def routes(self, ips: Sequence[str]) -> list[Route]:
@@ -95,6 +104,7 @@ class Switchboard:
         self.card = msgspec.structs.replace(self.card, control_port=ports[0], data_port=ports[-1])
         for listener in self._listeners:
             self._tasks.start(self._accept(listener))
+        self._listen_on_interfaces()
 
     async def secure(self, answer: Answer, kind: str, key: str = "") -> Line:
         """Finish a dial. Raises `WrongKey`, `WrongVersion` or another `OSError`, with the socket closed."""
@@ -103,7 +113,7 @@ class Switchboard:
                 line, _ = await self._handshake(answer.sock, Greeting(self.card, kind, key), server=False)
             if line.card.tag != answer.tag:
                 raise SomeoneElse("another ringlet process listens there")
-            return line
+            return replace(line, route=answer.door.route)
         except BaseException:
             answer.sock.close()
             raise
@@ -118,14 +128,26 @@ class Switchboard:
 
     def _bind(self, port: int) -> socket.socket:
         if self._selection and self.local and all(address.loopback for address in self.local):
-            return _listener(socket.AF_INET, "127.0.0.1", port)
+            return listeners.on_loopback(port)
         # Addresses come and go, and a refusal counts as proof of death. So listen on all, and filter later.
-        try:
-            return _listener(socket.AF_INET6, "::", port)
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise
-            return _listener(socket.AF_INET, "0.0.0.0", port)
+        return listeners.on_all(port)
+
+    def _listen_on_interfaces(self) -> None:
+        wanted = set()
+        if self._listeners and platform.replies_by_routing_table():
+            # With its index, as an interface that is plugged in again has its old name and is a new one.
+            names = ambiguous_interfaces(local_addresses(())) & {address.interface for address in self.local}
+            wanted = {interface for interface in socket.if_nameindex() if interface[1] in names}
+        for interface in self._on_interfaces.keys() - wanted:
+            for task in self._on_interfaces.pop(interface):
+                task.cancel()
+        for interface in wanted - self._on_interfaces.keys():
+            serving = (self._accept_on(interface[1], general) for general in self._listeners)
+            self._on_interfaces[interface] = list(map(self._tasks.start, serving))
+
+    async def _accept_on(self, interface: str, general: socket.socket) -> None:
+        with contextlib.suppress(OSError), listeners.on_interface(general, interface) as listener:
+            await self._accept(listener)
 
     async def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -170,7 +192,8 @@ class Switchboard:
 
     async def _handshake(self, sock: socket.socket, own: Greeting, *, server: bool) -> tuple[Line, str]:
         hosts = host_of(sock.getsockname()), host_of(sock.getpeername())
-        greeting = msgspec.msgpack.encode(own)
+        for_data = sock.getsockname()[1] == self.card.data_port if server else own.kind != "control"
+        greeting = msgspec.msgpack.encode(msgspec.structs.replace(own, padding=bytes(PADDING * for_data)))
         connection, peer_id, data = await handshake(sock, self._credentials, server=server, greeting=greeting)
         theirs = read_greeting(data, peer_id, self.card)
         if theirs.card.tag == self.card.tag:
@@ -178,15 +201,11 @@ class Switchboard:
         return Line(connection, theirs.card, theirs.key, *hosts), theirs.kind
 
 
-def _listener(family: int, host: str, port: int) -> socket.socket:
-    sock = new_socket(family)
-    try:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if family == socket.AF_INET6:
-            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        sock.bind((host, port))
-        sock.listen(512)
-    except OSError:
-        sock.close()
-        raise
-    return sock
+def _most_telling(local: Sequence[LocalAddress]) -> list[LocalAddress]:
+    """As many addresses as fit on a card. Each interface's first of a family comes before any second one."""
+    counts: Counter[tuple[str, int]] = Counter()
+    places = {}
+    for address in local:
+        counts[address.interface, address.version] += 1
+        places[address] = counts[address.interface, address.version]
+    return sorted((address for address in local if not address.loopback), key=places.__getitem__)[:MAX_IPS]
