@@ -79,7 +79,7 @@ class Mailbox:
     async def send(
         self, box: str, to: str, envelope: Callable[[int], Envelope], content: list[memoryview]
     ) -> None:
-        """Keeps trying until it is cancelled. Raises `OSError` once no connection has opened for too long."""
+        """Keeps trying until it is cancelled. Raises `OSError` once it has failed for the stall limit."""
         outbox = self._outboxes[box, to]
         async with outbox.turn:
             self._count += 1
@@ -88,7 +88,7 @@ class Mailbox:
                 try:
                     if outbox.stream is None:
                         line = await self._node.channels.open(to, "mail", box)
-                        outbox.stream, failing_since = Stream(line.connection, self._patience()), None
+                        outbox.stream = Stream(line.connection, self._patience())
                     return await self._deliver(outbox.stream, numbered, content)
                 except OSError:
                     outbox.disconnect()
@@ -162,8 +162,7 @@ class Mailbox:
                 await asyncio.wait_for(self._claimed.wait(), 0.5)
         letter = Letter(sender, envelope, np.empty(envelope.nbytes, np.uint8))
         await stream.send_value(GO)
-        for piece in pieces([letter.content.data]):
-            await stream.receive_into(piece)
+        await stream.receive_into(letter.content.data)
         self._last_taken[box, sender] = envelope.number
         claims = [claim for claim in self._claims[box] if claim.fits(letter) and not claim.letter.done()]
         if claims:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ringlet._collectives import Workspace
 from ringlet._group.node import Node
 from ringlet._membership.view import Count, Members
-from ringlet._network.stream import RECORD_SIZE, Stream, pieces
+from ringlet._network.stream import RECORD_SIZE, Stream
 from ringlet._network.switchboard import Line
 
 
@@ -28,8 +28,7 @@ async def fetch(node: Node, holder: str, group: str, number: int, workspace: Wor
         result = await stream.receive_value(Result)
         if result.number != number:
             raise ConnectionError(f"it holds result {result.number}, not {number}")
-        for piece in pieces([workspace.result(result.nbytes)]):
-            await stream.receive_into(piece)
+        await stream.receive_into(workspace.result(result.nbytes))
     return result
 
 

@@ -56,16 +56,17 @@ class Stream:
         except (ValueError, RecursionError) as error:
             raise BadRecord(f"a message cannot be read: {error}") from error
 
-    async def receive_into(self, piece: memoryview) -> None:
-        """Take one record, which must have the length of `piece`."""
+    async def receive_into(self, buffer: memoryview) -> None:
+        """Take records until they have filled `buffer` exactly."""
 
         def place(size: int) -> memoryview:
-            if size != len(piece):
-                raise BadRecord(f"a record has {size} bytes where {len(piece)} were due")
-            return piece
+            if not 0 < size <= len(buffer):
+                raise BadRecord(f"a record has {size} bytes where {len(buffer)} were due")
+            return buffer[:size]
 
-        await self._receive(place)
-        await asyncio.sleep(0)
+        while buffer:
+            buffer = buffer[len(await self._receive(place)) :]
+            await asyncio.sleep(0)
 
     async def _receive(self, place: Callable[[int], memoryview]) -> memoryview:
         async with asyncio.timeout(self.patience):

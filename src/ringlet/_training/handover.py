@@ -105,8 +105,7 @@ class Fetch:
             if size > MAX_MANIFEST_BYTES:
                 raise BadRecord(f"a description of {size} bytes is over the limit")
             manifest = bytearray(size)
-            for piece in pieces([memoryview(manifest)]):
-                await stream.receive_into(piece)
+            await stream.receive_into(memoryview(manifest))
         except (OSError, asyncio.CancelledError):
             stream.close()
             raise
