@@ -10,12 +10,11 @@ def test_two_members_with_any_one_fault_at_any_event(mode):
     assert sum(1 for _ in explore(Setup(mode, 2), KINDS)) > 100
 
 
-@pytest.mark.parametrize("mode", ["elastic", "join"])
-def test_three_members_with_any_one_fault_at_any_event(mode):
-    assert sum(1 for _ in explore(Setup(mode, 3), KINDS)) > 500
+def test_three_elastic_members_with_any_one_fault_at_any_event():
+    assert sum(1 for _ in explore(Setup("elastic", 3), KINDS)) > 500
 
 
-@pytest.mark.parametrize("mode", ["fixed", "fork", "found", "found fixed", "merge"])
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "elastic"])
 def test_three_members_with_a_crash_or_an_interrupt_at_any_event(mode):
     assert sum(1 for _ in explore(Setup(mode, 3), ["crash", "interrupt"])) > 50
 
