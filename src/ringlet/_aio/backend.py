@@ -17,7 +17,7 @@ from ringlet._errors import RingletError
 from ringlet._group.engine import Engine
 from ringlet._group.formation import form
 from ringlet._group.member import Member
-from ringlet._group.metrics import Metrics, snapshot
+from ringlet._group.metrics import Metrics
 from ringlet._group.topology import ClusterTopology
 from ringlet._group.turns import Future
 from ringlet._membership.view import Terms
@@ -122,7 +122,7 @@ class Backend:
             loop.close()
 
     def metrics_snapshot(self) -> Metrics:
-        return snapshot(self._engine)
+        return self._engine.monitor.snapshot()
 
     async def close(self) -> None:
         """As `Group.close`. It may be called again."""

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ringlet._group.engine import Engine
+from ringlet._group.runner import Runner
+from ringlet._group.stats import Stats
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,14 @@ class Metrics:
     view_changes: int = 0
 
 
-def snapshot(engine: Engine) -> Metrics:
-    stats = engine.stats
-    sent, received, waited = stats.sent_bytes, stats.received_bytes, stats.waited_seconds
-    for runner in engine.runners:
-        if wire := runner.wire_of(None):
-            sent += sum(map(wire.sent, range(wire.size)))
-            received += sum(map(wire.received, range(wire.size)))
-            waited += wire.waited
+def totals(stats: Stats, runners: list[Runner]) -> Metrics:
+    with stats.lock:
+        sent, received, waited = stats.sent_bytes, stats.received_bytes, stats.waited_seconds
+        for runner in runners:
+            if wire := runner.wire_of(None):
+                sent += sum(map(wire.sent, range(wire.size)))
+                received += sum(map(wire.received, range(wire.size)))
+                waited += wire.waited
     return Metrics(
         operations=stats.operations,
         input_bytes=stats.input_bytes,

@@ -120,6 +120,7 @@ class Loop:
                 returning = True
 
     def _begin(self, index: int) -> Step | None:
+        self._group._engine.monitor.step(index, last=index >= self._schedule.count)
         if index >= self._schedule.count:
             return None
         runner = self._runner
