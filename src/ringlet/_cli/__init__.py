@@ -17,6 +17,8 @@ COMMANDS = {
     "run": "run:run",
     "key": "keys:key",
     "pair": "keys:pair",
+    "status": "status:status",
+    "doctor": "doctor:doctor",
 }
 
 

@@ -1,0 +1,1 @@
+"""Looking at nodes from outside their groups, for `ringlet status` and `ringlet doctor`."""

@@ -1,0 +1,180 @@
+"""Asks every node for its report, and puts the reports together into jobs, for `ringlet status`."""
+
+import asyncio
+from typing import Self
+
+from msgspec import Struct
+
+from ringlet._diagnosis.finder import Finder, Found, visitor_card
+from ringlet._group.metrics import Metrics
+from ringlet._group.report import Event, Report
+from ringlet._network.card import WrongVersion, tag_of
+from ringlet._network.cluster_key import ClusterKey
+from ringlet._network.profile import NodeProfile
+from ringlet._network.switchboard import Switchboard
+from ringlet._network.tls import Credentials, WrongKey
+from ringlet._settings import Settings
+
+LOOK_EVERY = 3.0
+# Answers to an mDNS question come within this.
+FIRST_ANSWERS = 0.7
+ANSWER_LIMIT = 2.5
+
+
+class MemberStatus(Struct):
+    id: str
+    name: str
+    address: str
+    profile: NodeProfile
+    # None if it did not answer.
+    metrics: Metrics | None
+    wire_share: float | None
+    # Why the others wait for it, or nothing if they do not.
+    awaited: str
+
+
+class Hop(Struct):
+    """A link of the ring, between two places in `members`."""
+
+    source: int
+    target: int
+    bits_per_second: int | None
+    interfaces: tuple[str, str]
+
+
+class Job(Struct):
+    name: str
+    state: str
+    group: str
+    epoch: int
+    elastic: bool
+    wanted: int
+    step: int | None
+    steps_per_second: float | None
+    members: list[MemberStatus]
+    ring: list[Hop]
+    events: list[Event]
+
+
+class Status(Struct):
+    jobs: list[Job]
+    # Sentences on the nodes and hosts that could not be asked.
+    notes: list[str]
+
+
+Answers = list[tuple[Found, Report]]
+
+
+class Census:
+    def __init__(self, settings: Settings) -> None:
+        """Raises `RingletError` if the cluster key cannot be read."""
+        identity, card = visitor_card("ringlet-status")
+        credentials = Credentials(identity, ClusterKey.load(settings.open))
+        self._finder = Finder(
+            Switchboard(card, credentials, settings.interface), settings.peers, lambda _: None
+        )
+        # Each call leaves a warning in that job's log, so they are not called again.
+        self._strangers: dict[str, str] = {}
+
+    async def __aenter__(self) -> Self:
+        await self._finder.start(LOOK_EVERY)
+        await asyncio.gather(self._finder.search_this_machine(), asyncio.sleep(FIRST_ANSWERS))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._finder.close()
+
+    async def take(self) -> Status:
+        finder = self._finder
+        answers: Answers = []
+        silent: list[Found] = []
+
+        async def ask(node: Found) -> None:
+            try:
+                async with asyncio.timeout(ANSWER_LIMIT):
+                    if report := (await finder.describe(node)).report:
+                        answers.append((node, report))
+            except WrongKey:
+                self._strangers[node.tag] = f"{node.label} has another cluster key."
+            except WrongVersion as error:
+                self._strangers[node.tag] = f"{node.label} {error}."
+            except OSError:
+                silent.append(node)
+
+        asked = set(self._strangers)
+        while fresh := [node for tag, node in finder.nodes.items() if tag not in asked and not node.doctor]:
+            asked.update(node.tag for node in fresh)
+            await asyncio.gather(*map(ask, fresh))
+        for node in silent:
+            del finder.nodes[node.tag]  # It is found again if it still lives.
+
+        jobs = _jobs(answers, [node for node, _ in answers] + silent)
+        listed = {tag_of(member.id) for job in jobs for member in job.members}
+        notes = list(self._strangers.values())
+        notes += [
+            f"{node.label} was heard of, but does not answer." for node in silent if node.tag not in listed
+        ]
+        notes += [f"Nothing answers at {entry}: {why}." for entry, why in finder.unanswered.items() if why]
+        if finder.discovery and finder.discovery.problem:
+            notes.append(f"{finder.discovery.problem.rstrip('.')}.")
+        return Status(jobs, list(dict.fromkeys(notes)))
+
+
+def _jobs(answers: Answers, nodes: list[Found]) -> list[Job]:
+    groups: dict[tuple[str, str], Answers] = {}
+    for node, report in answers:
+        assert node.card is not None
+        groups.setdefault((node.card.job, report.group), []).append((node, report))
+    addresses = {node.tag: node.address for node in nodes if not node.local}
+    return [_job(name, groups[name, group], addresses) for name, group in sorted(groups)]
+
+
+def _job(name: str, answers: Answers, addresses: dict[str, str]) -> Job:
+    # Of the members that know the latest view, the same one each time.
+    _, latest = max(answers, key=lambda answer: (answer[1].epoch, len(answer[1].members), answer[0].tag))
+    reports = {node.tag: report for node, report in answers}
+    current = [report for report in reports.values() if report.epoch == latest.epoch]
+    known = {member.id: member for report in current for member in report.members if member.address}
+    members = {member.id: member for report in (latest, *current) for member in report.members}
+    awaited = {member: why for report in current for member, why in report.waiting_for.items()}
+    statuses = []
+    for member in members.values():
+        own = reports.get(tag_of(member.id))
+        address = addresses.get(tag_of(member.id)) or known.get(member.id, member).address
+        metrics, share = (own.metrics, own.wire_share) if own else (None, None)
+        why = awaited.get(member.id, "")
+        statuses.append(MemberStatus(member.id, member.name, address, member.profile, metrics, share, why))
+    terms = latest.terms
+    return Job(
+        name=name,
+        state=latest.state,
+        group=latest.group,
+        epoch=latest.epoch,
+        elastic=bool(terms and terms.elastic),
+        wanted=terms.least if terms else 0,
+        step=latest.step,
+        steps_per_second=latest.steps_per_second,
+        members=statuses,
+        ring=_ring(latest) if latest.group else [],
+        events=_events(current),
+    )
+
+
+def _ring(report: Report) -> list[Hop]:
+    links, ring = {frozenset(link.ends): link for link in report.links}, report.ring
+    if len(ring) < 2 or sorted(ring) != list(range(len(report.members))):
+        return []
+    hops = []
+    for source, target in zip(ring, ring[1:] + ring[:1], strict=True):
+        link = links.get(frozenset((source, target)))
+        interfaces = link.interfaces[:: 1 if source < target else -1] if link else ("", "")
+        hops.append(
+            Hop(source, target, link.bits_per_second if link else None, (interfaces[0], interfaces[1]))
+        )
+    return hops
+
+
+def _events(reports: list[Report]) -> list[Event]:
+    """From the member that remembers furthest back."""
+    histories = [report.events for report in reports if report.events]
+    return list(max(histories, key=lambda events: (len(events), events[0].seconds_ago), default=()))

@@ -1,0 +1,257 @@
+"""Gathers the facts for `ringlet doctor`: it tries every node that it finds, and lets doctors try it."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from ringlet._diagnosis import echo
+from ringlet._diagnosis.finder import MAX_NODES, Finder, Found, visitor_card
+from ringlet._group import inquiry
+from ringlet._group.inquiry import Reach
+from ringlet._group.report import Report
+from ringlet._network import speed
+from ringlet._network.card import Card, WrongVersion
+from ringlet._network.cluster_key import ClusterKey
+from ringlet._network.knock import Door
+from ringlet._network.peer import Contact, contact_of
+from ringlet._network.switchboard import Line, Switchboard
+from ringlet._network.tasks import Tasks
+from ringlet._network.tls import Credentials, WrongKey
+from ringlet._settings import Settings
+
+JOB = "ringlet-doctor"
+LOOK_EVERY = 0.5
+# After the last activity, so that another doctor can finish with this one.
+LINGER = 2.0
+# For the checks in progress when the time is up.
+OVERTIME = 15.0
+MOST_PATHS = 4
+TIMING_ATTEMPTS = 20
+
+
+@dataclass(eq=False)
+class Case:
+    """What is known of one node. None is not known."""
+
+    node: Found
+    report: Report | None = None
+    # From here to it, and from it to here.
+    outward: Reach | None = None
+    inward: Reach | None = None
+    refusal: WrongKey | WrongVersion | None = None
+    # It has the other key because it runs with open=True.
+    is_open: bool = False
+    trouble: str = ""
+    # By the local interface.
+    speeds: dict[str, speed.Speed] = field(default_factory=dict)
+    speed_trouble: str = ""
+    done: bool = False
+
+
+class Examination:
+    def __init__(self, settings: Settings, key: ClusterKey, tell: Callable[[str], None]) -> None:
+        identity, card = visitor_card(JOB)
+        self.settings, self._identity, self._tell = settings, identity, tell
+        self.switchboard = Switchboard(card, Credentials(identity, key), settings.interface)
+        self.finder = Finder(self.switchboard, settings.peers, self._found)
+        self.cases: dict[str, Case] = {}
+        # Callers with another key or version, by address.
+        self.refused: dict[str, WrongKey | WrongVersion] = {}
+        self.mdns_problem = ""
+        self.heard_others = False
+        self.hears_itself: bool | None = None
+        self._desk = inquiry.Desk(self.switchboard, self._describe, lambda: not self.job_runs_here)
+        self._tasks = Tasks()
+        self._busy = 0
+        self._active_at = 0.0
+
+    @property
+    def only_loopback(self) -> bool:
+        return all(address.loopback for address in self.switchboard.local)
+
+    @property
+    def job_runs_here(self) -> bool:
+        return any(case.node.local and case.report and case.report.group for case in self.cases.values())
+
+    @property
+    def subject(self) -> Card:
+        """Whose ports matter on this machine: a job's, as it then holds the usual ones."""
+        cards = [c.node.card for c in self.cases.values() if c.node.local and c.report and c.node.card]
+        return min(cards, key=lambda card: card.control_port, default=self.switchboard.card)
+
+    def is_remote(self, node: Found) -> bool:
+        """Held to loopback, the other processes stand for the other machines."""
+        return not node.local or self.only_loopback
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self.settings.timeout
+        self.switchboard.handlers[inquiry.KIND] = lambda line: self._track(self._answer(line))
+        self.switchboard.on_refused = self._note_refused
+        try:
+            if not self.only_loopback:
+                await self.finder.search_this_machine()
+                await self._until(lambda: all(case.done for case in self.cases.values()), deadline)
+            self.switchboard.listen()
+            await self.finder.start(LOOK_EVERY)
+            self.finder.on_goodbye = self._left
+            await self._until(lambda: self._satisfied() and self._quiet(LINGER), deadline)
+            await self._until(lambda: self._quiet(LINGER / 2) and self._tried_peers(), deadline + OVERTIME)
+            await self._look_at_multicast()
+        finally:
+            await self._tasks.close()
+            await self.finder.close()
+            await self.switchboard.close()
+
+    async def _until(self, condition: Callable[[], bool], deadline: float) -> None:
+        while not condition() and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.05)
+
+    def _quiet(self, seconds: float) -> bool:
+        return not self._busy and asyncio.get_running_loop().time() - self._active_at >= seconds
+
+    def _tried_peers(self) -> bool:
+        return len(self.finder.unanswered) == len(self.finder.entries)
+
+    def _satisfied(self) -> bool:
+        """A stranger's job is no reason to stop waiting for the user's other machine."""
+        finder = self.finder
+        answered = all(finder.unanswered.get(e) == "" or e in finder.unresolved for e in finder.entries)
+        nodes = [case.node for case in self.cases.values() if self.is_remote(case.node)]
+        met = any(node.doctor or node.card for node in nodes) or bool(
+            self.refused or (nodes and finder.entries)
+        )
+        return answered and met
+
+    async def _track(self, work: Coroutine[Any, Any, None]) -> None:
+        self._busy += 1
+        try:
+            await work
+        finally:
+            self._busy -= 1
+            self._active_at = asyncio.get_running_loop().time()
+
+    async def _look_at_multicast(self) -> None:
+        assert self.finder.discovery is not None
+        self.mdns_problem, self.heard_others = (
+            self.finder.discovery.problem,
+            self.finder.discovery.heard_others,
+        )
+        ips = [a.ip for a in self.switchboard.local if a.version == 4 and not a.loopback]
+        if ips and not self.mdns_problem and not self.heard_others:
+            echoes = await asyncio.gather(*map(echo.hears_itself, ips[:8]))
+            self.hears_itself = True if True in echoes else False if False in echoes else None
+
+    # Trying the others.
+
+    def _found(self, node: Found) -> None:
+        case = self.cases[node.tag] = Case(node)
+        if self.is_remote(node):
+            self._tell(f"Checking {node.label}...")
+        self._tasks.start(self._track(self._examine(case)))
+
+    def _left(self, tag: str) -> None:
+        """The ports of a process that has just exited are closed, and that is no fault."""
+        if (case := self.cases.get(tag)) and not case.done and not case.inward:
+            del self.cases[tag]
+
+    async def _examine(self, case: Case) -> None:
+        node, finder = case.node, self.finder
+        try:
+            if not self.is_remote(node):
+                case.report = (await finder.describe(node)).report
+                return
+            guessed = node.control_port, node.data_port
+            case.outward = await self._try_ports(node)
+            if case.outward.control and case.outward.data:
+                return
+            case.report = (await finder.describe(node)).report
+            if guessed != (node.control_port, node.data_port):
+                case.outward = await self._try_ports(node)
+            with contextlib.closing(await finder.open(node)) as line:
+                case.inward = await inquiry.ask(line, inquiry.TryPorts(self.subject, case.outward), Reach)
+            await self._time_paths(case)
+        except (WrongKey, WrongVersion) as error:
+            case.refusal = error
+            case.is_open = isinstance(error, WrongKey) and await self._takes_open_key(node)
+        except OSError as error:
+            case.trouble = str(error) or "it takes connections, but does not answer"
+        finally:
+            case.done = True
+
+    async def _try_ports(self, node: Found) -> Reach:
+        ports = node.control_port, node.data_port
+        return Reach(
+            *await asyncio.gather(*(inquiry.try_doors(self.finder.doors(node, p), node.tag) for p in ports))
+        )
+
+    async def _takes_open_key(self, node: Found) -> bool:
+        if self.settings.open:
+            return False
+        # It learns no more than mDNS has told it.
+        credentials = Credentials(self._identity, ClusterKey.load(open=True))
+        caller = Switchboard(self.switchboard.card, credentials, self.settings.interface)
+        with contextlib.suppress(OSError):
+            (await self.finder.open(node, caller=caller)).close()
+            return True
+        return False
+
+    async def _time_paths(self, case: Case) -> None:
+        assert case.outward is not None
+        if self.job_runs_here or (case.report and case.report.group):
+            return
+        port = case.node.control_port if case.outward.data else case.node.data_port
+        doors = self.finder.doors(case.node, port)
+        troubles = await asyncio.gather(*(inquiry.try_doors([door], case.node.tag) for door in doors))
+        for door in [door for door, trouble in zip(doors, troubles, strict=True) if not trouble]:
+            for _ in range(TIMING_ATTEMPTS):
+                if len(case.speeds) >= MOST_PATHS or await self._time_path(case, door):
+                    break
+                await asyncio.sleep(random.uniform(0.05, 0.4))
+
+    async def _time_path(self, case: Case, door: Door) -> bool:
+        """False if the other end is timing a link, and this should be tried again."""
+        async with self._desk.timing:
+            try:
+                with contextlib.closing(await self.finder.open(case.node, [door])) as line:
+                    if (interface := self._interface(line.local_host)) in case.speeds:
+                        return True
+                    verdict = await inquiry.ask(line, inquiry.TimeLink(), inquiry.Verdict)
+                    if verdict.answer == "yes":
+                        case.speeds[interface] = await speed.lead(line)
+                    return verdict.answer != "later"
+            except OSError as error:
+                case.speed_trouble = f"{door}: {str(error) or 'no answer'}"
+                return True
+
+    def _interface(self, host: str) -> str:
+        return next((address.interface for address in self.switchboard.local if address.host == host), host)
+
+    # Being tried.
+
+    def _describe(self) -> inquiry.Description:
+        cards = [case.node.card for case in self.cases.values() if not case.is_open]
+        return inquiry.Description(None, [contact_of(card) for card in cards if card])
+
+    def _note_refused(self, host: str, error: WrongKey | WrongVersion) -> None:
+        if host not in self.refused and len(self.refused) < MAX_NODES:
+            self.refused[host] = error
+            self._active_at = asyncio.get_running_loop().time()
+
+    async def _answer(self, line: Line) -> None:
+        card, case = line.card, None
+        if card.job == JOB:
+            contact = Contact(
+                card.tag, card.host, (line.remote_host, *card.ips), card.control_port, card.machine
+            )
+            if (node := self.finder.suggest(contact, doctor=True)) and node.card is None:
+                self.finder.identify(node, line)
+            case = self.cases.get(card.tag)
+        match await self._desk.answer(line):
+            case inquiry.TryPorts(_, found), _ if case:
+                case.inward = case.inward or found
+            case _, speed.Speed() as measured if case:
+                case.speeds[self._interface(measured.local_host)] = measured

@@ -1,0 +1,75 @@
+"""Why the processes that wait for a group have not got one, as far as their settings explain it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ringlet._diagnosis.examination import Case
+from ringlet._diagnosis.findings import Finding, fault, ok
+from ringlet._membership.view import Terms
+
+
+class _Process(NamedTuple):
+    job: str
+    label: str
+    terms: Terms
+    group: str
+    # Of its group, or of those that it is connected to.
+    size: int
+
+
+def judge_jobs(cases: list[Case]) -> Iterator[Finding]:
+    processes = sorted(
+        (
+            _Process(card.job, case.node.label, report.terms, report.group, len(report.members))
+            for case in cases
+            if (card := case.node.card) and (report := case.report) and report.terms
+        ),
+        key=lambda process: process[:2],
+    )
+    for running in {process.group: process for process in processes if process.group}.values():
+        yield ok("jobs", f"'{running.job}' is running, with {running.size} in its group")
+    waiting = [process for process in processes if not process.group]
+    explained = set()
+    for job in dict.fromkeys(process.job for process in waiting):
+        if finding := _conflict([process for process in processes if process.job == job]):
+            explained.add(job)
+            yield finding
+    yield from _unexplained([process for process in waiting if process.job not in explained], processes)
+
+
+def _conflict(namesakes: list[_Process]) -> Finding | None:
+    for one in [process for process in namesakes if not process.group]:
+        for other in namesakes:
+            if other is not one and (conflict := one.terms.conflict(other.terms)):
+                text = conflict.replace("it has", f"{other.label} has").replace("this process", one.label)
+                remedy = "Start every member with the same settings."
+                return fault("jobs", "conflicting_settings", f"In '{one.job}', {text}.", remedy)
+            if other.group and not other.terms.elastic:
+                text = (
+                    f"{one.label} waits for '{one.job}', but that group is fixed, and full with {other.size}."
+                )
+                remedy = "Start again with a larger size or with elastic=True, or use another name."
+                return fault("jobs", "group_full", text, remedy)
+    return None
+
+
+def _unexplained(waiting: list[_Process], processes: list[_Process]) -> Iterator[Finding]:
+    def names(some: list[_Process]) -> str:
+        labels: dict[str, list[str]] = {}
+        for process in some:
+            labels.setdefault(process.job, []).append(process.label)
+        return "; ".join(f"'{job}' on {', '.join(where)}" for job, where in labels.items())
+
+    running = {process.job for process in processes if process.group}
+    stranded = [process for process in waiting if process.job not in running]
+    welcoming = [process for process in processes if process.group and process.terms.elastic]
+    if stranded and len({process.job for process in stranded + welcoming}) > 1:
+        text = f"Processes wait under different names, so they do not meet: {names(stranded + welcoming)}."
+        remedy = "If they are one job, give them the same name (the argument of join, or RINGLET_NAME)."
+        yield fault("jobs", "different_names", text, remedy)
+    elif stranded:
+        text = f"Waiting for {max(process.terms.least for process in stranded)} members: {names(stranded)}."
+        yield fault("jobs", "waiting", text, "Start the same program on the other machines.", fatal=False)
+    if newcomers := [process for process in waiting if process.job in running]:
+        remedy = "A group admits newcomers between the steps of `group.steps`."
+        yield fault("jobs", "waiting", f"Waiting to be admitted: {names(newcomers)}.", remedy, fatal=False)
