@@ -56,10 +56,10 @@ class TorchCollectives:
         """If it times out after more than two seconds, the error names every member that is missing."""
         self._start("barrier", [], [], timeout, exchanges.barrier).wait()
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors | Tensor, opts: Any = None) -> Work:
+    def allgather(self, outputs: list[Any], inputs: Tensors | Tensor, opts: Any = None) -> Work:
         kind, ranks = "all_gather", range(self._size)
         tensor = only(kind, inputs)
-        places = one_per_rank(kind, outputs if tensor is inputs else only(kind, outputs), self._size)
+        places: Tensors = one_per_rank(kind, outputs if tensor is inputs else only(kind, outputs), self._size)
         check_dtypes(kind, tensor, *places)
         check_holds(kind, places[self._rank], 1, tensor)
         if all(place.numel() == tensor.numel() for place in places):
@@ -81,10 +81,10 @@ class TorchCollectives:
         exchange = exchanges.all_gather if len(inputs) == 1 else exchanges.all_gather_each
         return self._start("all_gather", inputs, outputs, opts, exchange)
 
-    def reduce_scatter(self, outputs: Tensors | Tensor, inputs: list[Tensors], opts: Any = None) -> Work:
+    def reduce_scatter(self, outputs: Tensors | Tensor, inputs: list[Any], opts: Any = None) -> Work:
         kind, op = "reduce_scatter", reduction(opts)
         output = only(kind, outputs)
-        parts = one_per_rank(kind, inputs if output is outputs else only(kind, inputs), self._size)
+        parts: Tensors = one_per_rank(kind, inputs if output is outputs else only(kind, inputs), self._size)
         check_dtypes(kind, output, *parts)
         check_holds(kind, parts[self._rank], 1, output)
         if all(part.numel() == output.numel() for part in parts):
@@ -99,13 +99,13 @@ class TorchCollectives:
         _check_pairs(kind, inputs, self._size, outputs)
         return self._start(kind, inputs, outputs, opts, exchanges.reduce_scatter, reduction(opts), self._size)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors | Tensor, opts: Any = None) -> Work:
+    def gather(self, outputs: list[Any], inputs: Tensors | Tensor, opts: Any = None) -> Work:
         kind = "gather"
         tensor, to = only(kind, inputs), root(kind, opts, self._size)
         places = self._list_at_root(kind, outputs, tensor, to, nested=tensor is not inputs)
         return self._trade(kind, [tensor], [to], places, range(len(places)), opts)
 
-    def scatter(self, outputs: Tensors | Tensor, inputs: list[Tensors], opts: Any = None) -> Work:
+    def scatter(self, outputs: Tensors | Tensor, inputs: list[Any], opts: Any = None) -> Work:
         kind = "scatter"
         tensor, origin = only(kind, outputs), root(kind, opts, self._size)
         parts = self._list_at_root(kind, inputs, tensor, origin, nested=tensor is not outputs)

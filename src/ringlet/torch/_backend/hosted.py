@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch._C import _from_dlpack, _to_dlpack
 
 from ringlet._arrays import Tree, flatten
 from ringlet._arrays.frameworks import is_instance
@@ -57,6 +57,6 @@ def _alias(tensor: Any) -> Any:
     if not tensor.numel():
         return torch.empty_like(tensor)
     try:
-        return torch.from_dlpack(to_dlpack(tensor))
+        return _from_dlpack(_to_dlpack(tensor))
     except (BufferError, RuntimeError):  # DLPack lacks this element type.
         return tensor

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+from torch.distributed.distributed_c10d import _world
 
 from ringlet._api import Group
 from ringlet._group.collectives import Collectives
@@ -21,24 +23,24 @@ from ringlet.torch._backend.work import Work
 class ProcessGroupRinglet(TorchCollectives, dist.ProcessGroup):  # type: ignore[misc]
     """On a `Group`, it owns that and closes it. Otherwise it is on a subgroup of one."""
 
-    def __init__(self, group: Collectives, store: dist.Store, timeout: timedelta) -> None:
-        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[arg-type,call-arg]
+    def __init__(self, group: Collectives, store: Store, timeout: timedelta) -> None:
+        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg]
         TorchCollectives.__init__(self, Lane(group, timeout.total_seconds()), group.rank, group.size)
         self._group, self._store = group, store
         self._name = self._description = ""
         self._subgroups: list[ProcessGroupRinglet] = []
         self._uses: Counter[tuple[object, ...]] = Counter()
-        self._closed = False
+        self._closed = self._alone_in_config = False
         if isinstance(group, Group):
             group._engine.at_exit = self._close
 
     def subgroup(
-        self, name: str, ranks: list[int], store: dist.Store, timeout: timedelta
+        self, name: str, ranks: list[int], store: Store, timeout: timedelta
     ) -> "ProcessGroupRinglet":
         # torch may use a name again once its group is destroyed.
         self._uses[name, *ranks] += 1
         group = self._group._subgroup(f"torch-{name}-{self._uses[name, *ranks]}", ranks)
-        self._subgroups = [subgroup for subgroup in self._subgroups if not subgroup._closed]
+        self._free_subgroups()
         self._subgroups.append(ProcessGroupRinglet(group, store, timeout))
         return self._subgroups[-1]
 
@@ -84,6 +86,22 @@ class ProcessGroupRinglet(TorchCollectives, dist.ProcessGroup):  # type: ignore[
                 group._stop(0.0)
                 node.post(group._admitted("destroy_process_group").membership.leave)
 
+    def _free_subgroups(self) -> None:
+        """A destroyed one keeps its links and buffers for as long as a member may want its last result."""
+        for subgroup in [subgroup for subgroup in self._subgroups if subgroup._closed]:
+            runner = subgroup._group._admitted("new_group")
+            if runner.membership.ended:
+                self._group._engine.retire(runner)
+                self._subgroups.remove(subgroup)
+
+    def _submit(self, kind: str, job: Callable[[], object], outputs: list[torch.Tensor], opts: Any) -> Work:
+        # torch would silently let this group stand in for the other backend, and tells only by now.
+        if not self._alone_in_config and (config := _world.pg_backend_config.get(self)):
+            if any(not entry.endswith(":ringlet") for entry in config.split(",")):
+                raise unsupported(f"sharing a group with another backend, as in '{config}'. Use new_group")
+            self._alone_in_config = True
+        return super()._submit(kind, job, outputs, opts)
+
     # torch's base class would look these up on a C++ backend, which this group does not have.
 
     def getBackendName(self) -> str:
@@ -101,7 +119,7 @@ class ProcessGroupRinglet(TorchCollectives, dist.ProcessGroup):  # type: ignore[
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     @property

@@ -15,6 +15,7 @@ from urllib.parse import parse_qsl, unquote, urlparse
 
 import msgspec
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.constants import default_pg_timeout
 
 from ringlet._api import Group
@@ -45,10 +46,10 @@ class _Meeting:
 _meetings: list[_Meeting] = []
 
 
-def rendezvous(url: str, timeout: timedelta | None) -> Iterator[tuple[dist.Store, int, int]]:
+def rendezvous(url: str, timeout: timedelta | None) -> Iterator[tuple[Store, int, int]]:
     """The handler of `ringlet://[NAME]`. Raises `JoinTimeout` if no group forms."""
-    for earlier in _meetings:  # It is still open if it served another backend.
-        earlier.group.close()
+    if _meetings and not _meetings[-1].claimed and not dist.is_initialized():
+        _meetings[-1].group.close()  # It served another backend, which has been destroyed since.
     parts = urlparse(url)
     query = dict(parse_qsl(parts.query))
     if unknown := query.keys() - {"rank", "world_size"}:
@@ -83,13 +84,13 @@ def create_group(options: Any, backend_options: object) -> ProcessGroupRinglet:
     )
 
 
-def _leads_to(store: dist.Store, meeting: _Meeting) -> bool:
-    while isinstance(store, dist.PrefixStore):
+def _leads_to(store: Store, meeting: _Meeting) -> bool:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
     return store is meeting.store
 
 
-def _join_by_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Group:
+def _join_by_store(store: Store, rank: int, size: int, timeout: timedelta) -> Group:
     def introduce(node: Node) -> None:
         # A store can outlive a group, and hold an earlier card. Since each member writes before it reads,
         # at least one of any two has the other's present one.

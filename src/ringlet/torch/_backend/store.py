@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch.distributed as dist
 from msgspec import Struct
+from torch._C._distributed_c10d import Store
 
 from ringlet._api import Group
 from ringlet._errors import RingletError
@@ -66,7 +67,7 @@ class Table:
         return values.get(key)
 
 
-class GroupStore(dist.Store):
+class GroupStore(Store):
     """Every call raises `DistStoreError` once rank 0 has gone."""
 
     def __init__(self, group: Group, table: Table, timeout: timedelta) -> None:

@@ -79,10 +79,10 @@ class Work(dist.Work):
             if self._future is None:
                 # `set_exception` stores the error as a value, on which DDP crashes. An error that is raised
                 # in a callback is the only kind that torch's C++ sees.
-                self._trigger = trigger = torch.futures.Future()
-                self._future = trigger.then(lambda _: self.result())
+                self._trigger = torch.futures.Future()
+                self._future = self._trigger.then(lambda _: self.result())
                 if self._done.is_set():
-                    trigger.set_result(None)
+                    self._trigger.set_result(None)
             return self._future
 
     def is_completed(self) -> bool:
