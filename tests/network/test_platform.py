@@ -38,6 +38,23 @@ def test_macos_socket_options(macos):
     assert not {(tcp, 18), (socket.SOL_SOCKET, socket.SO_RCVBUF)} & control.keys()
 
 
+def test_macos_binds_to_an_interface_by_its_index(macos):
+    def options(family):
+        calls = []
+        sock = SimpleNamespace(family=family, setsockopt=lambda *call: calls.append(call))
+        platform.bind_to_interface(sock, name)
+        return calls
+
+    index, name = socket.if_nameindex()[0]
+    assert options(socket.AF_INET) == [(socket.IPPROTO_IP, 25, index)]
+    assert options(socket.AF_INET6) == [(socket.IPPROTO_IPV6, 125, index)]
+    assert not platform.replies_by_routing_table()
+
+
+def test_macos_is_not_asked_for_linux_s_tcp_info(macos):
+    assert platform.silent_for(SimpleNamespace()) is None
+
+
 def test_macos_facts(macos):
     first = platform.machine_id()
     macos["kern.bootsessionuuid"] = "B"
@@ -82,6 +99,7 @@ def hold_connection(peer):
     with pytest.raises(OSError) as caught:
         sock.recv(1)
     assert caught.value.errno in (errno.ETIMEDOUT, errno.EHOSTUNREACH)
+    assert 1.5 < platform.silent_for(sock) < 60
 
 
 def test_the_kernel_ends_a_cut_connection_whether_idle_or_not(lab):

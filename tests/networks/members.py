@@ -1,6 +1,7 @@
 """The programs that the hosts of these tests run."""
 
 import logging
+import pkgutil
 import socket
 import time
 
@@ -34,13 +35,13 @@ def met(processes, hosts):
 
 
 def obey(**options):
-    """Join, and then call the functions of this module that the test names."""
+    """Join, and then call the functions that the test names."""
     logging.basicConfig(level=logging.INFO)
     with ringlet.join(**{"timeout": 25} | options) as group:
         checked_sum(group)
         report("joined")
         while order := listen(120):
-            report("done", globals()[order[0]](group, *order[1:]))
+            report("done", pkgutil.resolve_name(order[0])(group, *order[1:]))
         group.barrier()
 
 
@@ -74,9 +75,10 @@ class Job:
         for process in self.processes:
             process.expect("joined", 60)
 
-    def begin(self, *order):
+    def begin(self, function, *arguments):
+        """`function` is a name in this module, or else `module:name`."""
         for process in self.processes:
-            process.tell(order)
+            process.tell([function if ":" in function else f"tests.networks.members:{function}", *arguments])
 
     def finish(self):
         return [process.expect("done", 60) for process in self.processes]
@@ -97,5 +99,6 @@ class Job:
         return moved[0] / moved[1:].sum()
 
     def close(self):
-        self.begin()
+        for process in self.processes:
+            process.tell()
         results(self.processes, timeout=30)

@@ -14,6 +14,7 @@ log = logging.getLogger("ringlet")
 
 REPORT_AFTER = 5.0
 REPORT_EVERY = 30.0
+MOST_NOTES = 12
 
 
 def wait_and_explain(
@@ -75,14 +76,19 @@ def obstacles(node: Node) -> list[str]:
     usable, notes = _survey_peers(node)
     found = f"Found {len(usable) + 1}: {', '.join(['this process', *map(node.name, usable)])}"
     notes += node.mesh.strangers.values()
+    # A node with another key may be somebody else's, and no reason for the wait.
+    explained = len(notes) > len(node.mesh.strangers)
     notes += [
         f"The peer {entry} gave no answer: {why}" for entry, why in node.scout.unanswered.items() if why
     ]
-    if not notes:
-        notes = _why_nobody_else(node, alone=not usable)
+    del notes[MOST_NOTES:]
+    if node.mesh.other_jobs:
+        notes.append(f"A job with another name runs on {', '.join(sorted(node.mesh.other_jobs))}")
+    if not explained:
+        notes += _why_nobody_else(node, alone=not usable)
     elif node.scout.discovery and node.scout.discovery.problem:
         notes.append(node.scout.discovery.problem)
-    return [f"{printable(note, 1000).rstrip('.')}." for note in [found, *notes[:12]]]
+    return [f"{printable(note, 1000).rstrip('.')}." for note in [found, *notes]]
 
 
 def _survey_peers(node: Node) -> tuple[list[str], list[str]]:
@@ -124,8 +130,6 @@ def _why_nobody_else(node: Node, *, alone: bool) -> list[str]:
     discovery, local = node.scout.discovery, node.switchboard.local
     notes = ["Start the same program on the other machines"]
     by_address = "give the address of one of them with peers= or RINGLET_PEERS"
-    if node.scout.other_jobs:
-        notes.append(f"A job with another name runs on {', '.join(sorted(node.scout.other_jobs))}")
     if all(address.loopback for address in local):
         notes.append("Only the loopback interface is in use, so other machines cannot be found")
     elif discovery and discovery.problem:

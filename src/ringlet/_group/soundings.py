@@ -110,7 +110,7 @@ class Soundings:
 
         def is_detour(line: Line) -> bool:
             paths = self._paths.get(line.card.id)
-            return paths is not None and line.route is not None and paths.is_detour(line.route)
+            return paths is not None and paths.is_detour(line)
 
         return [
             group for group, lines in self._open_lines() if not group.frozen and any(map(is_detour, lines))

@@ -71,7 +71,7 @@ class Channels:
         peer = self._mesh.peer(member)
         if peer is None or peer.card is None:
             raise ConnectionError("there is no link to it")
-        ways = [self.dial, self._ask_back] if peer.proven else [self._ask_back, self.dial]
+        ways = [self.dial, self._ask_back] if peer.proven or peer.takes_data else [self._ask_back, self.dial]
         troubles = []
         for way in ways:
             try:

@@ -12,11 +12,11 @@ from enum import IntEnum
 from typing import Protocol
 
 import msgspec
-from msgspec import Struct
 
 from ringlet._network import platform
-from ringlet._network.card import Card, Interfaces, WrongVersion, tag_of
+from ringlet._network.card import Card, WrongVersion, tag_of
 from ringlet._network.control_link import ControlLink
+from ringlet._network.gossip import Goodbye, Introduce, Known, Moved, decode
 from ringlet._network.knock import Door, Unreachable, knock
 from ringlet._network.peer import Contact, Peer, contact_of
 from ringlet._network.switchboard import HANDSHAKE_TIMEOUT, Line, Switchboard
@@ -38,28 +38,6 @@ class Topic(IntEnum):
     WATCH = 3
     SURVEY = 4
     USER = 5
-
-
-class Known(Struct, tag=True):
-    contacts: list[Contact]
-
-
-class Introduce(Struct, tag=True):
-    """I cannot dial this node: pass it my contact, so that it can try."""
-
-    target: str
-
-
-class Moved(Struct, tag=True):
-    contact: Contact
-    interfaces: Interfaces
-
-
-class Goodbye(Struct, tag=True):
-    pass
-
-
-_decode = msgspec.msgpack.Decoder(Known | Introduce | Moved | Goodbye).decode
 
 
 class Observer(Protocol):
@@ -91,6 +69,8 @@ class Mesh:
         self.shunned: dict[str, Peer] = {}
         # What is wrong with each node that has another key or version, by address.
         self.strangers: dict[str, str] = {}
+        # The names of some hosts that run a job of another name.
+        self.other_jobs: set[str] = set()
         # Who takes the messages of each topic, with the sender's member id.
         self.handlers: dict[int, Callable[[str, bytearray], None]] = {}
         self._links: set[ControlLink] = set()
@@ -130,6 +110,10 @@ class Mesh:
         """A goodbye by mDNS is not authenticated, so it only ends the dialling of a node never met."""
         if (peer := self.peers.get(tag)) and peer.card is None:
             self._forget(peer)
+
+    def note_other_job(self, host: str) -> None:
+        if len(self.other_jobs) < 8:
+            self.other_jobs.add(host)
 
     def moved(self) -> None:
         """This machine's addresses have changed."""
@@ -239,6 +223,7 @@ class Mesh:
     async def _offered(self, line: Line) -> None:
         card = line.card
         if card.job != self.switchboard.card.job:
+            self.note_other_job(card.host)
             self._shun(self.peers.get(card.tag) or Peer(contact_of(card), 0.0))
         peer = self.peers.get(card.tag)
         if peer is None and card.tag not in self.shunned and not self._closing:
@@ -286,7 +271,7 @@ class Mesh:
             if handler := self.handlers.get(topic):
                 handler(card.id, payload)
             return
-        match _decode(payload):
+        match decode(payload):
             case Known(contacts):
                 for contact in contacts[:MAX_PEERS]:
                     self.suggest(contact)

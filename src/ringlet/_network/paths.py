@@ -11,7 +11,7 @@ from ringlet._network.knock import Door, knock
 from ringlet._network.peer import Peer
 from ringlet._network.routes import Route, interface_of
 from ringlet._network.speed import Speed
-from ringlet._network.switchboard import Switchboard
+from ringlet._network.switchboard import Line, Switchboard
 
 log = logging.getLogger("ringlet")
 
@@ -85,13 +85,25 @@ class Paths:
     def best(self) -> Speed | None:
         return self._speeds.get(self.peer.preferred) if self.peer.preferred else None
 
-    def is_detour(self, route: Route) -> bool:
-        """Whether a link on `route` would be much better off on the preferred one."""
-        best, ends = self.best(), self._ends.get(route)
-        if best is None or ends is None:
+    def is_detour(self, line: Line) -> bool:
+        """Whether a link would be much better off on the preferred route."""
+        best, route = self.best(), line.route
+        if best is None:
             return False
-        twins = [route] if route in self._speeds else [r for r in self._speeds if self._alike(r, ends)]
-        return best.slower > MARGIN * max((self._speeds[twin].slower for twin in twins), default=0)
+        if route is None:
+            # The peer dialled it, so all that is known is whether it could have chosen badly.
+            same = (line.local_host, line.remote_host) == (best.local_host, best.remote_host)
+            return not same and best.slower > MARGIN * min(
+                map(self._bits, self._paths()), default=best.slower
+            )
+        if route not in self._ends:
+            return False
+        twins = (
+            [route]
+            if route in self._speeds
+            else [r for r in self._speeds if self._alike(r, self._ends[route])]
+        )
+        return best.slower > MARGIN * max(map(self._bits, twins), default=0)
 
     async def check(self, route: Route) -> bool:
         """Find out whether a route works, at the cost of a few packets."""
@@ -112,6 +124,7 @@ class Paths:
         if works:
             self._alive.add(route)
             self.familiar.add(route)
+            self.peer.takes_data = True
         else:
             self._alive.discard(route)
         return works

@@ -39,6 +39,8 @@ class Peer:
     typed: Door | None = None
     # The control doors where it has answered, the latest first. A refusal there proves its death.
     proven: list[Door] = field(default_factory=list)
+    # Whether its data port has answered a check from here.
+    takes_data: bool = False
     # The route that data should take, if one was measured to be the best.
     preferred: Route | None = None
     # The routes that were found to lose full-sized packets, each with the time of that, on the loop's clock.

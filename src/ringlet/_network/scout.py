@@ -32,10 +32,9 @@ class Scout:
         self.discovery: Discovery | None = None
         # Set by the node while it lacks a group, or a member.
         self.eager = True
-        # Why each listed host gave no answer, how often it has been tried, and the hosts of other jobs.
+        # Why each listed host gave no answer, and how often it has been tried.
         self.unanswered: dict[PeerEntry, str] = {}
         self.rounds: dict[PeerEntry, int] = {}
-        self.other_jobs: set[str] = set()
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -63,8 +62,8 @@ class Scout:
             return
         if sighting.properties.get("job") == self._job:
             self._mesh.suggest(Contact(tag, host, sighting.ips, sighting.port))
-        elif len(self.other_jobs) < 8:
-            self.other_jobs.add(host)
+        else:
+            self._mesh.note_other_job(host)
 
     async def _pause(self, eager_pause: float) -> None:
         waited = 0.0
