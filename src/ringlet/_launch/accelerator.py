@@ -1,4 +1,4 @@
-"""Whether torch.distributed has an accelerator to train on here. Apple's GPUs are none: it lacks a backend."""
+"""Whether torch.distributed has an accelerator to train on here. It has no backend for Apple's GPUs."""
 
 import importlib.util
 import os

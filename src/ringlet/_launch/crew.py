@@ -55,6 +55,8 @@ class Crew:
         self._board = Board(node)
         # The latest round's group.
         self._view: View | None = None
+        # Those seen at work in this job. The last of an earlier job of this name may still be leaving.
+        self._colleagues: set[str] = set()
         speed.serve(node.channels)
         try:
             node.start()
@@ -73,7 +75,7 @@ class Crew:
         port = int(wish) if wish.isdecimal() and len(wish) <= 5 and int(wish) < 1 << 16 else None
         loopback = self._most == 1 or all(address.loopback for address in node.switchboard.local)
         with reach.reserve_ports(1 + processes, port, loopback=loopback) as ports:
-            view, members = self._enter(Offer(ports, accelerated, self._most), check)
+            round, members = self._enter(Offer(ports, accelerated, self._most), check)
             offers = [notice.offer for notice in self._collect(members, "offer", check) if notice.offer]
             hosts = node.thread.run(lambda: self._try_addresses(members, offers), check)
             self._board.post(reached={member: tuple(ips) for member, ips in hosts.items()})
@@ -84,9 +86,10 @@ class Crew:
             for member, ip, offer in zip(members, ips, offers, strict=True)
         )
         rank = members.index(node.id)
-        own = local_addresses([ips[rank]])[0]
+        if (own := next(iter(local_addresses([ips[rank]])), None)) is None:
+            raise RingletError(f"The others reach this machine at {printable(ips[rank])}, which it has lost.")
         seats = (*seats[:rank], dataclasses.replace(seats[rank], host=own.host), *seats[rank + 1 :])
-        return Roster(view.group, seats, rank, own.interface)
+        return Roster(round, seats, rank, own.interface)
 
     def report(self, ending: Ending) -> None:
         """Tell the others how this launcher's commands ended."""
@@ -105,7 +108,7 @@ class Crew:
     def last_word(self) -> Ending | None:
         """The ending with which another launcher has declared the job over, if one has."""
         with self._node.lock:
-            endings = [n.ending for member, n in self._board.notices.items() if member != self._node.id]
+            endings = [n.ending for member, n in self._board.notices.items() if member in self._colleagues]
         return next((ending for ending in endings if ending and ending.final), None)
 
     @property
@@ -125,7 +128,7 @@ class Crew:
     def close(self) -> None:
         self._node.close()
 
-    def _enter(self, offer: Offer, check: Check) -> tuple[View, tuple[str, ...]]:
+    def _enter(self, offer: Offer, check: Check) -> tuple[str, tuple[str, ...]]:
         """Form a group, again and again if this launcher is one too many."""
         node, board = self._node, self._board
         deadline = time.monotonic() + node.settings.timeout
@@ -133,11 +136,12 @@ class Crew:
             self._form(deadline, check)
             assert node.core.entered is not None
             self._view = view = node.core.entered.view
+            self._colleagues |= set(view.members) - {node.id}
             board.post(round=view.group, present=True, offer=offer, reached=None, ending=None)
             first = self._collect(view.members[:1], "offer", check)[0].offer
             assert first is not None
             if node.id in view.members[: first.most]:
-                return view, view.members[: first.most]
+                return view.group, view.members[: first.most]
             self._collect(view.members[: first.most], "offer", check)
             self.leave()
 
@@ -148,7 +152,9 @@ class Crew:
             """Those who must finish a round first. A group formed without them would leave them out."""
             former = self._view.members if self._view else ()
             others = self._board.linked().items()
-            return [m for m, notice in others if notice.present and (self._sole or m in former)]
+            present = {m: n for m, n in others if n.present and (self._sole or m in former)}
+            self._colleagues.update(member for member, notice in present.items() if not notice.ending)
+            return list(present)
 
         def check_still_wanted() -> None:
             check()

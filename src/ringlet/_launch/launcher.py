@@ -84,7 +84,7 @@ class Launcher:
         except PeerLost as error:
             self._say(f"the commands were not started: {error}")
             return Ending(1)
-        names = ", ".join(f"{seat.name}" for seat in roster.seats[:8]) + ", ..." * (len(roster.seats) > 8)
+        names = ", ".join(seat.name for seat in roster.seats[:8]) + ", ..." * (len(roster.seats) > 8)
         self._say(f"machine {roster.rank} of {len(roster.seats)}, on {roster.interface}: {names}")
         variables.warn_of_mixed_machines(roster)
         with contextlib.closing(Commands()) as commands:
@@ -102,7 +102,7 @@ class Launcher:
         job, hostfile = self._job, commands.directory / "mlx-hosts.json"
         hostfile.write_text(variables.mlx_hostfile(roster))
         inherited = {name: value for name, value in os.environ.items() if name not in variables.STALE}
-        shared = variables.preferences(roster) | inherited
+        shared = variables.for_machine(roster) | variables.for_process_count(roster) | inherited
         shared |= variables.for_ringlet(roster, job.keywords, list(map(str, self._settings.peers)))
         for local_rank in range(job.processes):
             own = variables.identity(roster, local_rank, self._restarts, job.max_restarts, str(hostfile))
@@ -179,7 +179,7 @@ class Launcher:
     def _check_while_meeting(self) -> None:
         if number := self._take_signals(None):
             raise _Stop(SIGNALLED + number)
-        if self._restarts and (last := self._crew.last_word()):
+        if last := self._crew.last_word():
             self._say(printable(last.reason, 1000))
             raise _Stop(last.status)
 

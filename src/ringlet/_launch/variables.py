@@ -18,21 +18,26 @@ Variables = dict[str, str]
 STALE = ("TORCHELASTIC_USE_AGENT_STORE", "MLX_RANK", "MLX_HOSTFILE")
 
 
-def preferences(roster: Roster) -> Variables:
+def for_machine(roster: Roster) -> Variables:
     """Defaults for all of this machine's processes. What the user has set is kept."""
     variables = {
         # Without it Gloo uses whatever the host name resolves to, which is often the loopback address.
         "GLOO_SOCKET_IFNAME": roster.interface,
         # Without the sign, NCCL takes the name for a prefix.
         "NCCL_SOCKET_IFNAME": f"={roster.interface}",
-        # Lightning's Trainer takes these for arguments that the script leaves out.
-        "PL_TRAINER_NUM_NODES": str(len(roster.seats)),
-        "PL_TRAINER_DEVICES": str(roster.own.offer.processes),
     }
     if not roster.own.offer.accelerated:
         # Without it, accelerate and Hugging Face's Trainer train alone on each machine, and report success.
         variables["ACCELERATE_USE_CPU"] = "true"
-    if (processes := roster.own.offer.processes) > 1:
+    return variables
+
+
+def for_process_count(roster: Roster) -> Variables:
+    """More defaults, for a launcher that starts the processes itself."""
+    processes = roster.own.offer.processes
+    # Lightning's Trainer takes these for arguments that the script leaves out.
+    variables = {"PL_TRAINER_NUM_NODES": str(len(roster.seats)), "PL_TRAINER_DEVICES": str(processes)}
+    if processes > 1:
         variables["OMP_NUM_THREADS"] = str(max(NodeProfile.detect().cores // processes, 1))
     return variables
 

@@ -22,8 +22,6 @@ from ringlet._text import printable
 
 # How long the agent with the store stays for the others, who may still be reading their way out of a barrier.
 LINGER = 2.0
-# Only `ringlet run` knows the number of processes, on which these depend.
-_NOT_FOR_TORCHRUN = ("PL_TRAINER_DEVICES",)
 
 
 class Rendezvous(rendezvous.RendezvousHandler):
@@ -43,7 +41,7 @@ class Rendezvous(rendezvous.RendezvousHandler):
         self._accelerated = is_accelerated()
         self._roster: Roster | None = None
         self._store: TCPStore | None = None
-        # Each outsider ends one round at most, so that one that cannot get in does not stop the work for ever.
+        # Each outsider ends one round at most, or one that cannot get in would stop the work for ever.
         self._invited: set[str] = set()
         self._took_part = self._closed = False
         self._crew = Crew(self._settings, self._least, self._most, sole=self._least < self._most)
@@ -70,8 +68,8 @@ class Rendezvous(rendezvous.RendezvousHandler):
         self._roster, self._took_part = roster, True
         variables.warn_of_mixed_machines(roster)
         # The workers inherit the agent's environment.
-        for name, value in variables.preferences(roster).items():
-            if name not in self._inherited and name not in _NOT_FOR_TORCHRUN:
+        for name, value in variables.for_machine(roster).items():
+            if name not in self._inherited:
                 os.environ[name] = value
         address = rendezvous.RendezvousStoreInfo(host, port)
         return rendezvous.RendezvousInfo(self._store, roster.rank, len(roster.seats), address)
@@ -80,7 +78,7 @@ class Rendezvous(rendezvous.RendezvousHandler):
         """Any number but zero makes the agent restart its workers, so lost agents are counted too."""
         if (roster := self._roster) is None or self.is_closed():
             return 0
-        waiting = sum(ending is not None for ending in self._crew.endings(roster).values())
+        waiting = sum(not ending.final for ending in self._crew.endings(roster).values() if ending)
         if len(roster.seats) < self._most:
             newcomers = self._crew.outsiders(roster).keys() - self._invited
             self._invited |= newcomers
@@ -129,7 +127,7 @@ class Rendezvous(rendezvous.RendezvousHandler):
 
 
 def _timeout(parameters: rendezvous.RendezvousParameters) -> float | None:
-    """torchrun always passes `timeout`, so RINGLET_TIMEOUT comes before it, and `join_timeout` before both."""
+    """`join_timeout`, then RINGLET_TIMEOUT, then `timeout`, which torchrun always passes."""
     typed = parameters.get_as_int("join_timeout")
     if typed is None and not os.environ.get("RINGLET_TIMEOUT", "").strip():
         typed = parameters.get_as_int("timeout")
