@@ -16,11 +16,11 @@ SHAPES = {"plain": (6, 2), "strided": (6, 2), "empty": (0, 2)}
 class Calls:
     """Each public method makes one kind of call, and returns all that it could have written."""
 
-    def __init__(self, group, dtype, form, shape):
+    def __init__(self, group, dtype, form, shape, device="cpu"):
         import torch
         import torch.distributed as dist
 
-        self.torch, self.dist, self.group = torch, dist, group
+        self.torch, self.dist, self.group, self.device = torch, dist, group, device
         self.dtype, self.form, self.shape = getattr(torch, dtype), form, shape
         self.rank, self.size = group.rank(), group.size()
         self.root = dist.get_global_rank(group, self.size - 1)
@@ -31,7 +31,9 @@ class Calls:
         """Small whole numbers, whose sums and products are exact in any order."""
         shape = self.shape if rows is None else (rows, *self.shape[1:])
         values = self.torch.randint(0, 4, (2, *shape), generator=self.random)
-        tensor = (values[0] + 1j * values[1] if self.dtype.is_complex else values[0]).to(self.dtype)
+        tensor = (values[0] + 1j * values[1] if self.dtype.is_complex else values[0]).to(
+            self.device, self.dtype
+        )
         if self.form == "strided":
             return tensor.new_zeros(*shape[:-1], 2 * shape[-1])[..., ::2].copy_(tensor)
         return tensor
@@ -308,15 +310,10 @@ def tensors_stay_ordinary(torch, dist, rank):
 
 def staged_tensors(torch, dist, rank):
     """A lazily conjugated tensor takes the path of one on a GPU."""
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    x = (
-        torch.full([2], 1j * rank).conj()
-        if accelerator is None
-        else torch.full([2], -1j * rank, device=accelerator)
-    )
+    x = torch.full([2], 1j * rank).conj()
     dist.group.WORLD.allreduce([x]).wait()
     assert x.tolist() == [-3j, -3j]
-    out = torch.zeros(6, dtype=x.dtype, device=x.device).conj()
+    out = torch.zeros(6, dtype=x.dtype).conj()
     dist.group.WORLD._allgather_base(out, x * rank).wait()
     assert out.tolist() == [0, 0, -3j, -3j, -6j, -6j]
 

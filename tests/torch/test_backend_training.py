@@ -11,14 +11,14 @@ from lab import Lab, listen, needs_module, needs_namespaces, report, results
 STEPS = 4
 
 
-def new_model(seed=0):
+def new_model(seed=0, device="cpu"):
     import torch
     from torch import nn
 
     torch.manual_seed(seed)
     # No width divides by three, so shards are uneven.
     layers = [nn.Linear(10, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 5)]
-    return nn.Sequential(*layers)
+    return nn.Sequential(*layers).to(device)
 
 
 def sgd(model):
@@ -34,6 +34,7 @@ def train(model, optimizer, rank=None, steps=range(STEPS)):
     part = slice(None) if rank is None else slice(rank, None, 3)
     for step in steps:
         data = torch.randn(12, 15, generator=torch.Generator().manual_seed(step))[part]
+        data = data.to(next(model.parameters()).device)
         optimizer.zero_grad()
         (model(data[:, :10]) - data[:, 10:]).square().mean().backward()
         optimizer.step()
@@ -57,13 +58,13 @@ def shard(model):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh("cpu", (3,))
+    mesh = init_device_mesh(next(model.parameters()).device.type, (3,))
     for module in (*model[::2], model):
         fully_shard(module, mesh=mesh)
     return model
 
 
-def distances(rank, directory):
+def distances(rank, directory, device="cpu"):
     """How far each way of training ends from where it should."""
     import torch.distributed as dist
     import torch.distributed.checkpoint as checkpoint
@@ -71,21 +72,21 @@ def distances(rank, directory):
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    model = new_model()
+    model = new_model(0, device)
     alone = flat(train(model, sgd(model)))
-    ends = {"untrained": flat(new_model())}
+    ends = {"untrained": flat(new_model(0, device))}
 
     for name, options in {"ddp": {}, "ddp finding unused": {"find_unused_parameters": True}}.items():
-        model = wrap(new_model(seed=rank), **options)
+        model = wrap(new_model(rank, device), **options)
         ends[name] = flat(train(model, sgd(model), rank))
 
-    model = wrap(new_model())
+    model = wrap(new_model(0, device))
     optimizer = ZeroRedundancyOptimizer(model.parameters(), type(sgd(model)), lr=0.1, momentum=0.9)
     ends["zero"] = flat(train(model, optimizer, rank))
     optimizer.consolidate_state_dict()
     assert rank or len(optimizer.state_dict()["state"]) == 6
 
-    model = shard(new_model())
+    model = shard(new_model(0, device))
     optimizer = sgd(model)
     train(model, optimizer, rank, range(2))
     state = dict(enumerate(get_state_dict(model, optimizer)))
@@ -93,20 +94,20 @@ def distances(rank, directory):
     checkpoint.async_save(state, checkpoint_id=f"{directory}/later").result()
     ends["fsdp2"] = flat(train(model, optimizer, rank, range(2, STEPS)))
     for name, folder in {"checkpoint": "now", "async checkpoint": "later"}.items():
-        model = shard(new_model(seed=1))
+        model = shard(new_model(1, device))
         optimizer = sgd(model)
         state = dict(enumerate(get_state_dict(model, optimizer)))
         checkpoint.load(state, checkpoint_id=f"{directory}/{folder}")
         set_state_dict(model, optimizer, model_state_dict=state[0], optim_state_dict=state[1])
         ends[name] = flat(train(model, optimizer, rank, range(2, STEPS)))
 
-    model = wrap(new_model())
+    model = wrap(new_model(0, device))
     model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     ends["fp16 hook"] = flat(train(model, sgd(model), rank))
     found = {name: (end - alone).abs().max().item() for name, end in ends.items()}
 
     def power_sgd(hook):
-        model = wrap(new_model())
+        model = wrap(new_model(0, device))
         state = powerSGD_hook.PowerSGDState(None, 2, start_powerSGD_iter=2, min_compression_rate=1)
         model.register_comm_hook(state, hook)
         end = flat(train(model, sgd(model), rank, range(8)))
