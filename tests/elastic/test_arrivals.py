@@ -11,7 +11,7 @@ import pytest
 
 import ringlet
 from lab import report, results
-from tests.elastic.trainer import await_members, finish, train
+from lab.trainer import await_members, finish, train
 
 
 def test_three_join_at_once_and_the_founders_leave(lab):

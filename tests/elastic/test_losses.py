@@ -8,7 +8,7 @@ import pytest
 
 import ringlet
 from lab import listen, report, results
-from tests.elastic.trainer import await_members, finish, train
+from lab.trainer import await_members, finish, train
 
 
 def test_the_group_shrinks_to_one_whichever_rank_is_killed_mid_operation(lab):

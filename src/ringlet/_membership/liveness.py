@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 PROBE_INTERVAL = 2.0
+# A dial that began just before a path came back must time out before the next can succeed.
+REDIAL_TIME = 4.0
 
 
 @dataclass(slots=True)
@@ -96,7 +98,7 @@ class Liveness:
 
     def healing(self, peers: Iterable[str]) -> bool:
         """Whether one of `peers` is just back from a silence, so that more may follow."""
-        since = self.now - self.silence / 2
+        since = self.now - max(self.silence / 2, REDIAL_TIME)
         return any(self._peers[peer].returned > since for peer in peers if peer in self._peers)
 
     def suspected(self, peer: str) -> bool:

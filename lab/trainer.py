@@ -13,7 +13,7 @@ import zlib
 import numpy as np
 
 import ringlet
-from lab import listen, report
+from lab.child import listen, report
 
 FOREVER = 10**9
 
@@ -59,13 +59,19 @@ def train(length=100_000, ballast=0, pause=0.005, steps=FOREVER, loop=(), **sett
     return record
 
 
-def await_members(process, *hosts, timeout=90):
-    """The first step from now on that `process` makes with exactly the members on `hosts`."""
-    process.drain("step")
-    names, deadline = sorted(host.name for host in hosts), time.monotonic() + timeout
-    while (record := process.expect("step", max(deadline - time.monotonic(), 0.01)))["names"] != names:
-        assert time.monotonic() < deadline, f"the members are still {record['names']}, not {names}"
-    return record
+def await_members(process, *hosts, timeout=90, passed=None):
+    """The next step that `process` makes with exactly the members on `hosts`.
+
+    The steps that it reported before now are skipped. All that are looked at are added to the list `passed`.
+    """
+    names, now = sorted(host.name for host in hosts), time.monotonic()
+    while True:
+        record = process.expect("step", max(now + timeout - time.monotonic(), 0.01))
+        if passed is not None:
+            passed.append(record)
+        if record["time"] > now and record["names"] == names:
+            return record
+        assert time.monotonic() < now + timeout, f"the members are still {record['names']}, not {names}"
 
 
 def finish(*processes):
