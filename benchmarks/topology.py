@@ -1,7 +1,7 @@
 """What measuring the network gains, and what it costs where there is nothing to gain.
 
-Prints the share of bytes on the faster of two links, the chosen ring against the worst on two islands, and the
-time to the first sums on a flat network.
+Prints the share of bytes on the faster of two links, the chosen ring against the worst on two islands, and
+the time to the first sums on a flat network.
 """
 
 import time

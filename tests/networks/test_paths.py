@@ -1,5 +1,6 @@
 """Several paths between two hosts: the fast one is measured, left when it fails, and taken again."""
 
+import numpy as np
 import pytest
 
 from lab import wait_until
@@ -39,7 +40,13 @@ def test_two_cables_on_one_subnet_are_told_apart_in_both_directions(lab):
     hosts, fast = two_cables(lab, subnets=[["169.254.0.0/16"]] * 2)
     fast.set_addresses("169.254.7.1/16")
     fast.far_end.set_addresses("169.254.7.2/16")
-    assert Job(hosts).share(fast, 10) > 0.85
+    job = Job([hosts[0], *hosts])  # The two on one host must still get ports of their own.
+    job.do("describe")
+    before = [end.sent for cable in hosts[0].interfaces for end in (cable, cable.far_end)]
+    job.do("sums", 2)
+    after = [end.sent for cable in hosts[0].interfaces for end in (cable, cable.far_end)]
+    slow_out, slow_back, fast_out, fast_back = np.subtract(after, before)
+    assert fast_out > 20 * slow_out and fast_back > 20 * slow_back
 
 
 def test_wifi_and_a_cable_into_one_switch(lab):

@@ -1,5 +1,6 @@
 """Waiting for a group, and saying what stands in the way."""
 
+import errno
 import logging
 import time
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from ringlet._errors import JoinTimeout
 from ringlet._group.node import Node
 from ringlet._membership.view import MAX_MEMBERS, Terms
+from ringlet._network import platform
 from ringlet._network.addresses import CONTROL_PORT, DATA_PORT
 from ringlet._text import printable
 
@@ -138,4 +140,7 @@ def _why_nobody_else(node: Node, *, alone: bool) -> list[str]:
         notes.append(f"No multicast was heard from any other machine. If they are running, {by_address}")
     elif discovery and alone:
         notes.append(f"If they are running, {by_address}")
+    # A Mac that is denied the local network may see no error, only nobody.
+    if alone and (hint := platform.unreachable_hint(OSError(errno.EHOSTUNREACH, ""))):
+        notes += [] if discovery and hint in discovery.problem else [hint]
     return [*notes, "`ringlet doctor` checks the network"]

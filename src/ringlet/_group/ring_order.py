@@ -5,6 +5,7 @@ another if it has fewer hops in the slowest tier in which they differ.
 """
 
 import itertools
+import statistics
 from collections.abc import Mapping, Sequence
 
 # Between two tiers. Ethernet's speeds are at least twice apart.
@@ -30,6 +31,7 @@ class Tiers:
         gaps = (faster > GAP * slower for faster, slower in itertools.pairwise(falling))
         tiers = dict(zip(falling, itertools.accumulate(gaps, initial=1), strict=False))
         self.slowest = max(tiers.values(), default=1)
+        self._usual = statistics.median_low([tiers[min(speed, CEILING)] for speed in speeds.values()] or [1])
         self._measured: dict[str, dict[str, int]] = {machine: {} for machine in machines.values()}
         for (a, b), speed in speeds.items():
             self._measured[a][b] = self._measured[b][a] = tiers[min(speed, CEILING)]
@@ -40,7 +42,7 @@ class Tiers:
         ours, theirs = self._measured[a], self._measured[b]
         if a == b or b in ours:
             return ours.get(b, 0)
-        return min((max(ours[c], theirs[c]) for c in ours.keys() & theirs.keys()), default=self.slowest)
+        return min((max(ours[c], theirs[c]) for c in ours.keys() & theirs.keys()), default=self._usual)
 
 
 def arrange(ring: Sequence[str], tiers: Tiers) -> list[str]:

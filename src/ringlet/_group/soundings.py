@@ -57,7 +57,8 @@ class Soundings:
                 if paths.refresh():
                     self._speeds.pop(member, None)
         self._speeds = {member: speed for member, speed in self._speeds.items() if member in self._paths}
-        await self._check([(paths, route) for paths in self._paths.values() for route in paths.routes()])
+        routes = [(paths, route) for paths in self._paths.values() for route in paths.routes()]
+        await self._check(routes, hurry=True)
         for paths in self._paths.values():
             paths.choose()
 
@@ -93,15 +94,15 @@ class Soundings:
             missing = [(paths, route) for paths in everyone for route in paths.missing()]
             due = [(paths, route) for paths, route in missing if route in paths.familiar]
             strangers = [(paths, route) for paths, route in missing if route not in paths.familiar]
-            self._turn = self._turn + STRANGERS_PER_WATCH if self._turn < len(strangers) else 0
+            self._turn = (self._turn + STRANGERS_PER_WATCH) % max(len(strangers), 1)
             due += (strangers[self._turn :] + strangers[: self._turn])[:STRANGERS_PER_WATCH]
-            if any(moved) or any(await self._check(due)) or self.on_detours():
+            if any(moved) or any(await self._check(due, hurry=False)) or self.on_detours():
                 changed()
 
-    async def _check(self, routes: list[tuple[Paths, Route]]) -> list[bool]:
+    async def _check(self, routes: list[tuple[Paths, Route]], hurry: bool) -> list[bool]:
         async def check(paths: Paths, route: Route) -> bool:
             async with self._checks:
-                return await paths.check(route)
+                return await paths.check(route, hurry)
 
         return await asyncio.gather(*(check(paths, route) for paths, route in routes))
 

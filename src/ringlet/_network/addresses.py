@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import re
 import socket
@@ -58,6 +59,7 @@ class PeerEntry(NamedTuple):
         return self.host if self.port is None else str(Endpoint(self.host, self.port))
 
 
+@functools.lru_cache(maxsize=1024)
 def parse_ip(text: str) -> IPAddress | None:
     """The address that `text` spells, if any. An IPv4 address in IPv6 form comes back as IPv4."""
     try:

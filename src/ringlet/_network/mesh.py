@@ -29,6 +29,7 @@ MAX_PEERS = 256
 # A node that is no member, and that has not been heard of for this long, is forgotten.
 EXPIRY = 30.0
 GOODBYE_WAIT = 0.2
+MOST_DELAYS = 8
 
 
 class Topic(IntEnum):
@@ -76,6 +77,7 @@ class Mesh:
         self._links: set[ControlLink] = set()
         self._tasks = Tasks()
         self._closing = False
+        self._last_linked = 0.0
         self._loop = asyncio.get_running_loop()
         switchboard.handlers["control"] = self._offered
         switchboard.on_refused = self._note_stranger
@@ -165,7 +167,11 @@ class Mesh:
             peer.dialling = None
 
     async def _keep_dialling(self, peer: Peer, delay: float) -> None:
-        await asyncio.sleep(delay)
+        # While new links keep coming, the other end is more likely busy than unable to dial.
+        for _ in range(MOST_DELAYS if delay else 0):
+            await asyncio.sleep(delay)
+            if peer.link or self._loop.time() - self._last_linked > delay:
+                break
         failures = 0
         while peer.link is None and self.peers.get(peer.tag) is peer:
             await self._dial(peer)
@@ -249,6 +255,7 @@ class Mesh:
         if peer.link:
             peer.link.fail(ConnectionResetError("replaced by a new link"))
         card: Card = link.line.card
+        self._last_linked = self._loop.time()
         others = [other.introduction() for other in self.linked()]
         peer.card, peer.contact, peer.link = card, contact_of(card), link
         peer.address, peer.interfaces, peer.trouble = link.line.remote_host, card.interfaces, ""

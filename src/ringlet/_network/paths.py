@@ -9,15 +9,16 @@ from ringlet._network import speed
 from ringlet._network.channels import Channels
 from ringlet._network.knock import Door, knock
 from ringlet._network.peer import Peer
-from ringlet._network.routes import Route, interface_of
+from ringlet._network.routes import Route, interface_of, is_direct
 from ringlet._network.speed import Speed
 from ringlet._network.switchboard import Line, Switchboard
 
 log = logging.getLogger("ringlet")
 
-# For the peer's kernel to take a connection, and then for its process, which may be busy, to answer.
-ACCEPT_WAIT = 0.25
-ANSWER_WAIT = 1.0
+# For the peer's kernel to take a connection, and again for its process, which may be busy, to answer.
+CHECK_WAIT = 1.0
+# For the first of those, on a route that has never worked, while operations may be waiting.
+HURRIED_WAIT = 0.25
 MAX_ROUTES = 48
 MAX_PATHS = 8
 MAX_FAILURES = 3
@@ -60,6 +61,7 @@ class Paths:
         }
         self._alive &= self._ends.keys()
         self._failures.clear()
+        self.familiar = (self.familiar | {door.route for door in peer.proven}) & self._ends.keys()
         return True
 
     @property
@@ -76,7 +78,10 @@ class Paths:
         return [] if self.plain else [r for r in self._ends if self._failures.get(r, 0) < MAX_FAILURES]
 
     def missing(self) -> list[Route]:
-        return [route for route in self.routes() if route not in self._alive]
+        """The routes that may come to work with no change of address: a silent cable, and no router's."""
+        local = self._switchboard.local
+        dead = [route for route in self.routes() if route not in self._alive]
+        return [route for route in dead if route in self.familiar or is_direct(route, local)]
 
     def unmeasured(self) -> list[Route]:
         paths = self._paths()
@@ -105,16 +110,18 @@ class Paths:
         )
         return best.slower > MARGIN * max(map(self._bits, twins), default=0)
 
-    async def check(self, route: Route) -> bool:
+    async def check(self, route: Route, hurry: bool) -> bool:
         """Find out whether a route works, at the cost of a few packets."""
         assert self.peer.card is not None
         loop, works = asyncio.get_running_loop(), False
         with contextlib.suppress(OSError):
-            async with asyncio.timeout(ACCEPT_WAIT) as limit:
+            async with asyncio.timeout(
+                HURRIED_WAIT if hurry and route not in self.familiar else CHECK_WAIT
+            ) as limit:
 
                 def accepted(door: Door) -> None:
                     if not limit.expired():
-                        limit.reschedule(loop.time() + ANSWER_WAIT)
+                        limit.reschedule(loop.time() + CHECK_WAIT)
 
                 answer = await knock(
                     [Door(route, self.peer.card.data_port)], self.peer.tag, on_accepted=accepted

@@ -34,6 +34,11 @@ def routes_to(ips: Iterable[str], local: Sequence[LocalAddress], *, restricted: 
     return sorted(routes, key=lambda route: (route.host in own, "%" in route.host))
 
 
+def is_direct(route: Route, local: Sequence[LocalAddress]) -> bool:
+    """Whether it passes no router."""
+    return "%" in route.host or bool(_interfaces_on_link(route.host, tuple(local)))
+
+
 def interface_of(route: Route, local: Sequence[LocalAddress]) -> str:
     """The interface that a route leaves by, or nothing if it leads nowhere."""
     if name := route.interface or route.host.partition("%")[2]:
