@@ -362,8 +362,8 @@ def a_late_member_is_named(torch, dist, rank):
     late = [None]
     if rank == 0:
         group.monitored_barrier(timedelta(seconds=30))
-        with pytest.raises(RuntimeError, match=r"timed out after 3 s waiting for host\d") as caught:
-            group.monitored_barrier(timedelta(seconds=3))
+        with pytest.raises(RuntimeError, match=r"timed out after 4 s waiting for host\d") as caught:
+            group.monitored_barrier(timedelta(seconds=4))
         late = [str(caught.value)]
     elif rank == 1:
         group.monitored_barrier(timedelta(seconds=30))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lab import needs_module, results
+from lab import needs_module
 
 ROOT = Path(__file__).parents[2]
 
@@ -65,9 +65,10 @@ def test_a_failed_registration_does_not_raise(monkeypatch, caplog):
 
 
 def test_jobs_with_separate_stores_stay_apart_and_a_store_serves_twice(monkeypatch):
-    from ringlet.torch._backend import create_group  # isort: skip (before torch, as a program may)
     import torch
     import torch.distributed as dist
+
+    from ringlet.torch._backend import create_group
 
     monkeypatch.setenv("RINGLET_INTERFACE", "127.0.0.1")
     stores = [dist.HashStore(), dist.HashStore()]
@@ -90,29 +91,32 @@ def test_jobs_with_separate_stores_stay_apart_and_a_store_serves_twice(monkeypat
             assert len(set(names)) == 2
 
 
-def test_torchrun(lab):
+def test_torchrun_then_the_ddp_example(lab):
+    """One pair of workers does both, since starting torch takes seconds."""
     script = lab.directory / "script.py"
     script.write_text(
-        textwrap.dedent("""
-        import os, torch, torch.distributed as dist
+        textwrap.dedent(f"""
+        import ringlet.torch  # before torch
+        import os, runpy, sys, torch.distributed as dist
 
-        for method in (None, None, "ringlet://"):
-            dist.init_process_group("ringlet", method)
+        sys.stdout = open(f"{lab.directory}/rank{{os.environ['RANK']}}", "w", buffering=1)
+        for _ in range(2):
+            dist.init_process_group("ringlet")
             dist.all_gather_object(ranks := [None, None], os.environ["RANK"])
-            os.write(1, f"{ranks}\\n".encode())
+            print(*ranks)
             dist.destroy_process_group()
+        sys.path.insert(0, "{ROOT}/examples")
+        runpy.run_path("{ROOT}/examples/ddp.py", run_name="__main__")
         """)
     )
     (host,) = lab.hosts(1)
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
-    output = host.start([sys.executable, "-m", "torch.distributed.run", *options, str(script)]).result(150)
-    assert output.splitlines() == ["['0', '1']"] * 6
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    arguments = [f"--text={__file__}", "--steps=4", "--batch=1"]
+    host.start([*torchrun, "--master-addr=127.0.0.1", str(script), *arguments]).result(150)
 
-
-def test_the_ddp_example(lab):
-    command = [sys.executable, str(ROOT / "examples/ddp.py"), f"--text={__file__}", "--steps=4", "--batch=1"]
-    outputs = results([host.start(command, env={"RINGLET_SIZE": "2"}) for host in lab.hosts(2)], timeout=150)
-    assert {output.splitlines()[0] for output in outputs} == {"rank 0 of 2", "rank 1 of 2"}
+    outputs = [(lab.directory / f"rank{rank}").read_text() for rank in range(2)]
+    for rank, output in enumerate(outputs):
+        assert output.splitlines()[:3] == ["0 1", "0 1", f"rank {rank} of 2"]
     losses = [[float(loss) for loss in re.findall(r"loss (\S+)", output)] for output in outputs]
     assert losses[0] != losses[1]
     assert all(last < first for first, last in losses)

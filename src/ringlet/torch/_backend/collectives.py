@@ -53,7 +53,7 @@ class TorchCollectives:
         return self._start("barrier", [], [], opts, exchanges.barrier)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """If it times out after more than two seconds, the error names every member that is missing."""
+        """If it times out after three seconds or more, the error names every member that is missing."""
         self._start("barrier", [], [], timeout, exchanges.barrier).wait()
 
     def allgather(self, outputs: list[Any], inputs: Tensors | Tensor, opts: Any = None) -> Work:
