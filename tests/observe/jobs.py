@@ -20,7 +20,7 @@ def wait_for_a_group(name, **settings):
 
 
 def train(name="job", **settings):
-    """Takes steps until rank 0 or any other is told "stop". Told "dawdle", it waits for the next word."""
+    """Takes steps until any member is told "stop". Told "dawdle", it waits for the next word."""
     orders, warnings = [], []
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())

@@ -91,10 +91,13 @@ def test_another_key(lab):
         assert other.address in text and "ringlet pair" in text
 
 
-def test_a_job_with_the_open_key(lab):
+def test_a_job_with_the_open_key_and_one_held_to_loopback(lab):
     a, b = lab.hosts(2)
+    confined = a.start(wait_for_a_group, "job", interface="lo")
     b.start(wait_for_a_group, "job", open=True).expect("waiting")
-    assert "open=True" in verdict(doctor(a, "--timeout", "2"), "other_key")["other_key"]
+    confined.expect("waiting")
+    found = verdict(doctor(a, "--timeout", "3"), "other_key", "held_to_loopback")
+    assert "open=True" in found["other_key"] and "RINGLET_INTERFACE" in found["held_to_loopback"]
 
 
 def doctor_from_the_future():
@@ -127,9 +130,12 @@ def test_a_blocked_port(lab, kind, port, both):
 def test_two_machines_that_can_only_dial_out(lab):
     hosts = lab.hosts(2)
     for host in hosts:
+        host.add_bridge("docker0", "172.17.0.1/16")
         host.firewall("tcp flags & (syn | ack) == syn drop")
     for process, other in zip([doctor(host) for host in hosts], reversed(hosts), strict=True):
-        assert other.name in verdict(process, "both_dial_out_only")["both_dial_out_only"]
+        assert (
+            f"{other.name} ({other.address})" in verdict(process, "both_dial_out_only")["both_dial_out_only"]
+        )
 
 
 @pytest.mark.parametrize(

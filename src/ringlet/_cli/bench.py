@@ -6,7 +6,7 @@ from collections.abc import Callable
 import click
 import psutil
 
-from ringlet._cli import workload
+from ringlet._cli import prediction, workload
 from ringlet._cli.bench_node import measure
 from ringlet._cli.local_nodes import Event, LocalNodes
 from ringlet._cli.options import Settings, join_options, json_option, with_own_name
@@ -23,9 +23,19 @@ _ROW = "{:>10}  {:>10}  {:>12}  {:>12}  {:>6}"
 )
 @click.option("--sizes", default="1K,64K,1M,25M", show_default=True, help="Bytes in each array timed.")
 @click.option("--dtype", type=click.Choice(list(workload.DTYPES)), default="float32", show_default=True)
+@click.option("--model-size", metavar="N", help="Predict speed-ups for N parameters, such as 3M or 1.5e9.")
+@click.option("--step-time", metavar="T", help="That model's step on one machine, such as 250ms.")
 @join_options("name", "size", "peers", "interface", "open", "encrypt", "timeout")
 @json_option
-def bench(local: int | None, sizes: str, dtype: str, settings: Settings, as_json: bool) -> None:
+def bench(
+    local: int | None,
+    sizes: str,
+    dtype: str,
+    model_size: str | None,
+    step_time: str | None,
+    settings: Settings,
+    as_json: bool,
+) -> None:
     """Time all-reduce. Run the same command on each machine, or use --local.
 
     Algorithm bandwidth is size over time. Bus bandwidth is that times 2(n-1)/n: what each link carries in
@@ -34,9 +44,12 @@ def bench(local: int | None, sizes: str, dtype: str, settings: Settings, as_json
     if local and settings.get("size", local) != local:
         raise click.UsageError("--local N sets the size: leave out --size.")
     byte_counts = _parse_sizes(sizes, dtype, local or 1)
+    model = _parse_model(model_size, step_time)
     settings = with_own_name(settings, "bench") | {"elastic": False}
 
-    report = _run(settings, local, byte_counts, dtype, show=(lambda _: None) if as_json else click.echo)
+    report = _run(
+        settings, local, byte_counts, dtype, model, show=(lambda _: None) if as_json else click.echo
+    )
     if as_json:
         click.echo(json.dumps(report, indent=2))
     if wrong := sum(row["wrong"] for row in report["results"]):
@@ -57,8 +70,27 @@ def _parse_sizes(text: str, dtype: str, processes: int) -> list[int]:
     return sizes
 
 
+def _parse_model(size: str | None, step_time: str | None) -> Event | None:
+    if size is None and step_time is None:
+        return None
+    if size is None or step_time is None:
+        raise click.UsageError("--model-size and --step-time go together.")
+    try:
+        return {
+            "parameters": prediction.parse_count(size),
+            "step_seconds": prediction.parse_seconds(step_time),
+        }
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 def _run(
-    settings: Settings, local: int | None, sizes: list[int], dtype: str, show: Callable[[str], None]
+    settings: Settings,
+    local: int | None,
+    sizes: list[int],
+    dtype: str,
+    model: Event | None,
+    show: Callable[[str], None],
 ) -> Event:
     """Measure, show each line of the table as it becomes known, and return the whole report."""
     report: Event = {}
@@ -67,17 +99,20 @@ def _run(
         if "members" in event:
             report.update(event, results=[])
             show(_heading(event))
+        elif "prediction" in event:
+            report.update(event)
+            show(prediction.table(event["prediction"]))
         else:
             report["results"].append(event)
             show(_line(event))
 
     if local is None:
         click.echo("Looking for the other machines...", err=True)
-        measure(settings, hear, sizes, dtype)
+        measure(settings, hear, sizes, dtype, model)
         return report
     with LocalNodes(settings | {"size": local}) as nodes:
         for _ in range(local):
-            nodes.start(measure, sizes=sizes, dtype=dtype)
+            nodes.start(measure, sizes=sizes, dtype=dtype, model=model)
         for number, event in nodes.events():
             if number == 0:
                 hear(event)

@@ -6,7 +6,7 @@ import numpy as np
 
 import ringlet
 from ringlet import _collectives, _kernels
-from ringlet._cli import workload
+from ringlet._cli import prediction, workload
 from ringlet._cli.local_nodes import Emit, Event
 from ringlet._cli.options import Settings
 from ringlet._dtypes import Array
@@ -16,8 +16,11 @@ _ROUND_SECONDS = 0.05
 _PATIENCE_SECONDS = 5.0  # on a slow link a large size gets fewer rounds
 
 
-def measure(settings: Settings, emit: Emit, sizes: list[int], dtype: str) -> None:
-    """Emit a description of the group, then a row for each size. All members emit the same rows."""
+def measure(settings: Settings, emit: Emit, sizes: list[int], dtype: str, model: Event | None = None) -> None:
+    """Emit a description of the group, a row for each size, and a prediction for `model` if there is one.
+
+    All members emit the same rows.
+    """
     with ringlet.join(**settings) as group:
         emit(
             {
@@ -30,6 +33,8 @@ def measure(settings: Settings, emit: Emit, sizes: list[int], dtype: str) -> Non
         element = workload.DTYPES[dtype]
         for size in sizes:
             emit(_row(group, np.empty(size // element.itemsize, element)))
+        if model:
+            emit({"prediction": prediction.predict(group, **model)})
 
 
 def _row(group: ringlet.Group, array: Array) -> Event:

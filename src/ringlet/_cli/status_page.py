@@ -46,7 +46,9 @@ def _job(job: Job) -> RenderableType:
     sections = {
         "ring": [_text(line) for line in _ring(job)],
         "waiting": [_text(f"for {m.name}, which {m.awaited}", "red") for m in job.members if m.awaited],
-        "recent": [_text(f"{_age(event.seconds_ago):>6} ago  {event.text}") for event in job.events[-5:]],
+        "recent": [
+            _text(f"{_age(event.seconds_ago) + ' ago':10}  {event.text}") for event in job.events[-5:]
+        ],
     }
     for title, lines in sections.items():
         for index, line in enumerate(lines):
@@ -62,7 +64,7 @@ def _members(job: Job) -> Table:
         table.add_column(title, justify="right" if numeric else "left", no_wrap=title != "hardware")
     for rank, member in enumerate(job.members):
         sent = format_bytes(member.metrics.sent_bytes) if member.metrics else "?"
-        share = "?" if member.wire_share is None else f"{member.wire_share:.0%}"
+        share = f"{member.load.wire_share:.0%}" if member.load else "?"
         cells = str(rank) if job.group else "-", member.name, member.address, _hardware(member), sent, share
         table.add_row(*map(_text, cells))
     return table
@@ -84,14 +86,17 @@ def _ring(job: Job) -> list[str]:
     names = [member.name for member in job.members]
     if len(set(names)) < len(names):
         names = [f"{name}[{rank}]" for rank, name in enumerate(names)]
-    if not any(hop.bits_per_second for hop in job.ring):
-        return [" -> ".join(names[hop.source] for hop in job.ring + job.ring[:1])] if job.ring else []
-    width = max(map(len, names))
-    rates = [format_rate(hop.bits_per_second) if hop.bits_per_second else "not measured" for hop in job.ring]
-    return [
-        f"{names[hop.source]:{width}} -> {names[hop.target]:{width}}  {rate:>12}  {hop.interfaces[0]}"
-        for hop, rate in zip(job.ring, rates, strict=True)
-    ]
+    width, lines = max(map(len, names), default=0), []
+    for hop in job.ring:
+        load = job.members[hop.source].load
+        facts = [
+            hop.interfaces[0],
+            f"measured at {format_rate(hop.bits_per_second)}" if hop.bits_per_second else "",
+            f"sends at {format_rate(load.bits_per_second)}" if load and load.bits_per_second else "",
+        ]
+        ends = f"{names[hop.source]:{width}} -> {names[hop.target]:{width}}"
+        lines.append(f"{ends}  {', '.join(filter(None, facts))}")
+    return lines
 
 
 def _age(seconds: float) -> str:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ringlet._diagnosis.finder import Finder, Found, visitor_card
 from ringlet._group.metrics import Metrics
-from ringlet._group.report import Event, Report
+from ringlet._group.report import Event, Load, Report
 from ringlet._network.card import WrongVersion, tag_of
 from ringlet._network.cluster_key import ClusterKey
 from ringlet._network.profile import NodeProfile
@@ -28,7 +28,7 @@ class MemberStatus(Struct):
     profile: NodeProfile
     # None if it did not answer.
     metrics: Metrics | None
-    wire_share: float | None
+    load: Load | None
     # Why the others wait for it, or nothing if they do not.
     awaited: str
 
@@ -125,7 +125,7 @@ def _jobs(answers: Answers, nodes: list[Found]) -> list[Job]:
     for node, report in answers:
         assert node.card is not None
         groups.setdefault((node.card.job, report.group), []).append((node, report))
-    addresses = {node.tag: node.address for node in nodes if not node.local}
+    addresses = {node.tag: node.address for node in nodes}
     return [_job(name, groups[name, group], addresses) for name, group in sorted(groups)]
 
 
@@ -141,9 +141,9 @@ def _job(name: str, answers: Answers, addresses: dict[str, str]) -> Job:
     for member in members.values():
         own = reports.get(tag_of(member.id))
         address = addresses.get(tag_of(member.id)) or known.get(member.id, member).address
-        metrics, share = (own.metrics, own.wire_share) if own else (None, None)
+        metrics, load = (own.metrics, own.load) if own else (None, None)
         why = awaited.get(member.id, "")
-        statuses.append(MemberStatus(member.id, member.name, address, member.profile, metrics, share, why))
+        statuses.append(MemberStatus(member.id, member.name, address, member.profile, metrics, load, why))
     terms = latest.terms
     return Job(
         name=name,

@@ -167,6 +167,7 @@ class Examination:
             guessed = node.control_port, node.data_port
             case.outward = await self._try_ports(node)
             if case.outward.control and case.outward.data:
+                case.trouble = inquiry.MUTE if case.outward.control == inquiry.MUTE else ""
                 return
             case.report = (await finder.describe(node)).report
             if guessed != (node.control_port, node.data_port):
@@ -178,7 +179,7 @@ class Examination:
             case.refusal = error
             case.is_open = isinstance(error, WrongKey) and await self._takes_open_key(node)
         except OSError as error:
-            case.trouble = str(error) or "it takes connections, but does not answer"
+            case.trouble = str(error) or inquiry.MUTE
         finally:
             case.done = True
 

@@ -22,6 +22,7 @@ from ringlet._text import printable
 DOCTOR = "doctor-"
 MAX_NODES = 256
 MAX_IPS = 16
+SWEEP_LIMIT = 3.0
 LOOPBACK = "127.0.0.1"
 
 
@@ -47,7 +48,9 @@ class Found:
 
     @property
     def address(self) -> str:
-        return printable(self.ips[0]) if self.ips else ""
+        """The one that its user is likeliest to know."""
+        ranked = sorted(self.ips, key=lambda ip: (ip == LOOPBACK, ip.startswith(("169.254.", "fe80:"))))
+        return printable(ranked[0]) if ranked else ""
 
     @property
     def label(self) -> str:
@@ -106,8 +109,9 @@ class Finder:
             data_port = contact.port % 65535 + 1
             node = self.nodes[contact.tag] = Found(contact.tag, contact.host, (), contact.port, data_port)
         assert node is not None
-        node.local |= LOOPBACK in contact.ips or contact.machine == self.switchboard.card.machine
-        node.ips = tuple(dict.fromkeys(node.ips + contact.ips))[:MAX_IPS]
+        if node.card is None:
+            node.local |= LOOPBACK in contact.ips or contact.machine == self.switchboard.card.machine
+        self._add_ips(node, node.ips + contact.ips)
         vars(node).update(facts)
         if new:
             self._on_found(node)
@@ -117,7 +121,7 @@ class Finder:
         node.card = card = line.card
         node.host, node.control_port, node.data_port = card.host, card.control_port, card.data_port
         node.local = card.machine == self.switchboard.card.machine
-        node.ips = tuple(dict.fromkeys((line.remote_host, *node.ips, *card.ips)))[:MAX_IPS]
+        self._add_ips(node, (line.remote_host, *node.ips, *card.ips))
 
     def routes(self, node: Found) -> list[Route]:
         return self.switchboard.routes([LOOPBACK] * node.local + list(node.ips))
@@ -145,6 +149,12 @@ class Finder:
             self.suggest(contact)
         return description
 
+    def _add_ips(self, node: Found, ips: tuple[str, ...]) -> None:
+        # Every machine with Docker has the same 172.17.0.1, which must not be taken for its name.
+        own = self.switchboard.card.ips
+        foreign = [ip for ip in ips if node.local or ip not in own]
+        node.ips = tuple(dict.fromkeys(foreign or ips))[:MAX_IPS]
+
     def _sighted(self, sighting: Sighting) -> None:
         tag, host = sighting.instance.removeprefix(DOCTOR), sighting.properties.get("host", "")
         if len(tag) == TAG_LENGTH and tag.isascii() and tag.isalnum():
@@ -162,7 +172,8 @@ class Finder:
             self.switchboard.refresh()
             await discovery.update(self.switchboard.local)
             discovery.ask()
-            await self.search_this_machine()
+            if discovery.problem:
+                await self.search_this_machine()
 
     async def _keep_knocking(self, entry: PeerEntry, pause: float) -> None:
         # The data port may be open where the control port is not.
@@ -183,7 +194,7 @@ class Finder:
     async def _sweep(self, routes: list[Route], ports: Sequence[int], entry: PeerEntry | None) -> str:
         async def try_port(port: int) -> str:
             try:
-                async with asyncio.timeout(inquiry.KNOCK_LIMIT):
+                async with asyncio.timeout(SWEEP_LIMIT):
                     answer = await knock([Door(route, port) for route in routes], None)
             except (Unreachable, TimeoutError) as error:
                 return str(error) or "no answer"

@@ -15,12 +15,13 @@ class _Process(NamedTuple):
     group: str
     # Of its group, or of those that it is connected to.
     size: int
+    only_loopback: bool
 
 
-def judge_jobs(cases: list[Case]) -> Iterator[Finding]:
+def judge_jobs(cases: list[Case], *, across_machines: bool) -> Iterator[Finding]:
     processes = sorted(
         (
-            _Process(card.job, case.node.label, report.terms, report.group, len(report.members))
+            _Process(card.job, case.node.label, report.terms, report.group, len(report.members), not card.ips)
             for case in cases
             if (card := case.node.card) and (report := case.report) and report.terms
         ),
@@ -31,7 +32,8 @@ def judge_jobs(cases: list[Case]) -> Iterator[Finding]:
     waiting = [process for process in processes if not process.group]
     explained = set()
     for job in dict.fromkeys(process.job for process in waiting):
-        if finding := _conflict([process for process in processes if process.job == job]):
+        namesakes = [process for process in processes if process.job == job]
+        if finding := _conflict(namesakes) or (_confined(namesakes) if across_machines else None):
             explained.add(job)
             yield finding
     yield from _unexplained([process for process in waiting if process.job not in explained], processes)
@@ -50,6 +52,16 @@ def _conflict(namesakes: list[_Process]) -> Finding | None:
                 )
                 remedy = "Start again with a larger size or with elastic=True, or use another name."
                 return fault("jobs", "group_full", text, remedy)
+    return None
+
+
+def _confined(namesakes: list[_Process]) -> Finding | None:
+    for process in namesakes:
+        if process.only_loopback and not process.group:
+            text = f"'{process.job}' on {process.label} is held to loopback, so it meets no other machine."
+            return fault(
+                "jobs", "held_to_loopback", text, "Leave out interface=, and unset RINGLET_INTERFACE."
+            )
     return None
 
 

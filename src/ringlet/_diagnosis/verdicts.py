@@ -31,7 +31,7 @@ def judge(seen: Examination) -> list[Finding]:
         if not seen.is_remote(case.node) and case.refusal:
             who = f"Another process on this machine (port {case.node.control_port})"
             findings.append(_refusal(who, case.refusal, is_open=case.is_open, local=True))
-    return [*findings, *judge_jobs(cases)]
+    return [*findings, *judge_jobs(cases, across_machines=not seen.only_loopback)]
 
 
 def _is_ours(case: Case) -> bool:
@@ -72,7 +72,7 @@ def _multicast(seen: Examination, machines: list[Machine], *, met: bool) -> Iter
         yield fault("multicast", "multicast_blocked", _sentence(seen.mdns_problem), allow, fatal=fatal)
         return
     yield ok("mDNS port", f"UDP {MDNS_PORT} is open to ringlet")
-    unheard = [m[0].node.label for m in machines if not any(case.node.heard for case in m)]
+    unheard = [m[0].node.label for m in machines if not any(case.node.heard or case.trouble for case in m)]
     if seen.hears_itself is False:
         text = "This machine's firewall drops incoming mDNS: it does not even hear its own."
         yield fault("multicast", "multicast_blocked", text, allow, fatal=fatal)
@@ -164,8 +164,8 @@ def _ports(seen: Examination, machine: Machine, label: str) -> Iterator[Finding]
     tried = [case for case in machine if not case.node.doctor] or machine[:1]
     inward = next((case.inward for case in machine if case.inward), None)
     if trouble := next((case.trouble for case in tried if case.trouble and not case.inward), ""):
-        text = f"{label} stopped answering: {trouble}."
-        yield fault("ports", "no_answer", text, "If ringlet is still running there, try again.")
+        text = f"A ringlet process on {label} cannot be asked: {trouble}."
+        yield fault("ports", "no_answer", text, "If it is suspended, resume or end it. Then try again.")
         return
     if inward is None:
         yield _unreachable(seen, machine, label)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from ringlet._group import inquiry
 from ringlet._group.metrics import Metrics
 from ringlet._group.node import Node
+from ringlet._group.report import Load
 
 log = logging.getLogger("ringlet")
 
@@ -32,18 +33,22 @@ class Adviser:
         self._samples: deque[tuple[float, Metrics]] = deque(maxlen=INTERVALS + 1)
 
     @property
-    def wire_share(self) -> float:
+    def load(self) -> Load:
         if len(self._samples) < 2:
-            return 0.0
+            return Load()
         (start, first), (end, last) = self._samples[0], self._samples[-1]
-        return min(max((last.wire_seconds - first.wire_seconds) / (end - start), 0.0), 1.0)
+        if (seconds := last.wire_seconds - first.wire_seconds) <= 0:
+            return Load()
+        return Load(
+            min(seconds / (end - start), 1.0), round(8 * (last.sent_bytes - first.sent_bytes) / seconds)
+        )
 
     async def run(self) -> None:
         said = self._node.settings.name.startswith(EXEMPT)
         while True:
             await asyncio.sleep(SAMPLE_EVERY)
             self._samples.append((time.monotonic(), self._snapshot()))
-            if not said and len(self._samples) > INTERVALS and self.wire_share > MOST:
+            if not said and len(self._samples) > INTERVALS and self.load.wire_share > MOST:
                 said = await self._advise()
 
     async def _advise(self) -> bool:
@@ -54,7 +59,7 @@ class Adviser:
         if membership is None or not membership.others:
             return False
         # A member that is not next to a late one cannot tell its wait from the wire's time. The late one can.
-        share = self.wire_share
+        share = self.load.wire_share
         for member in membership.others:
             if (share := min(share, await self._share_of(member))) <= MOST:
                 for _ in range(INTERVALS - 1):
@@ -69,7 +74,7 @@ class Adviser:
         with contextlib.suppress(OSError):
             with contextlib.closing(await self._node.channels.open(member, inquiry.KIND, "")) as line:
                 report = (await inquiry.ask(line, inquiry.Describe(), inquiry.Description)).report
-            return report.wire_share if report else 0.0
+            return report.load.wire_share if report else 0.0
         return 0.0
 
 

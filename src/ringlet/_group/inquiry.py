@@ -20,8 +20,9 @@ from ringlet._network.switchboard import Line, Switchboard
 
 KIND = "inquiry"
 PATIENCE = 5.0
-# A stopped process takes connections and never answers them.
-KNOCK_LIMIT = 3.0
+# A blocked port is given up sooner. This is for a process whose kernel has taken the connection.
+KNOCK_LIMIT = 8.0
+MUTE = "it takes connections, but does not answer"
 
 T = TypeVar("T")
 
@@ -77,7 +78,7 @@ async def try_doors(doors: Sequence[Door], tag: str) -> str:
     except Unreachable as error:
         return str(error)
     except TimeoutError:
-        return "no answer"
+        return MUTE
     return ""
 
 

@@ -108,9 +108,7 @@ class Monitor:
         with self._node.lock:
             membership = self._node.core.membership
             runner = next((runner for runner in self._runners() if runner.membership is membership), None)
-            return self._journal.report(
-                runner, self._survey.snapshot(), self.snapshot(), self._adviser.wire_share
-            )
+            return self._journal.report(runner, self._survey.snapshot(), self.snapshot(), self._adviser.load)
 
     def _describe(self) -> inquiry.Description:
         return inquiry.Description(self._report(), [peer.contact for peer in self._node.mesh.linked()])

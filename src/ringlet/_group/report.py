@@ -25,6 +25,13 @@ class Event(Struct, frozen=True):
     text: str
 
 
+class Load(Struct, frozen=True):
+    """Of the last seconds: the part that went on moving data, and the bits sent per second of that."""
+
+    wire_share: float = 0.0
+    bits_per_second: int = 0
+
+
 class Report(Struct, frozen=True):
     # None while it is not looking for a group.
     terms: Terms | None = None
@@ -43,8 +50,7 @@ class Report(Struct, frozen=True):
     waiting_for: dict[str, str] = {}
     events: tuple[Event, ...] = ()
     metrics: Metrics = Metrics()
-    # The part of the last seconds that went on moving data.
-    wire_share: float = 0.0
+    load: Load = Load()
 
 
 class Journal:
@@ -63,7 +69,7 @@ class Journal:
         self._steps.append((time.monotonic(), index))
 
     def report(
-        self, runner: Runner | None, topology: ClusterTopology, metrics: Metrics, wire_share: float
+        self, runner: Runner | None, topology: ClusterTopology, metrics: Metrics, load: Load
     ) -> Report:
         """On the node's thread."""
         membership, now = self._node.core.membership, time.monotonic()
@@ -84,7 +90,7 @@ class Journal:
             waiting_for=self._waiting_for(runner),
             events=tuple(Event(now - then, text) for then, text in self._events),
             metrics=metrics,
-            wire_share=wire_share,
+            load=load,
         )
 
     def _state(self) -> str:
