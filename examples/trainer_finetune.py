@@ -43,6 +43,5 @@ if args.output:
 digest = hashlib.sha256()
 for parameter in model.transformer.h[-args.blocks :].parameters():
     digest.update(parameter.detach().cpu().numpy())
-print(
-    f"rank {settings.process_index} of {settings.world_size}: loss {loss:.4f}, weights {digest.hexdigest()[:12]}"
-)
+rank, size = settings.process_index, settings.world_size
+print(f"rank {rank} of {size}: loss {loss:.4f}, weights {digest.hexdigest()[:12]}")

@@ -11,7 +11,8 @@ from lab import results, wait_until
 from lab.process import alive
 
 # A shell with a child, and a grandchild in a session of its own. All are gone within minutes regardless.
-STRAY = f"{sys.executable} -Sc 'import os, time; os.setsid(); print(\"pid\", os.getpid()); time.sleep(170)' &"
+_LEAVE = 'import os, time; os.setsid(); os.write(1, b"pid %d " % os.getpid()); time.sleep(170)'
+STRAY = f"{sys.executable} -Sc '{_LEAVE}' &"
 FAMILY = "sleep 170 & echo pid $! pid $$; echo ready; wait"
 
 
@@ -99,10 +100,9 @@ def test_a_killed_launcher_takes_its_command_along_and_can_be_replaced(local):
 
 
 def test_restarts_are_bounded_and_include_a_machine_that_was_done(local):
-    count = "echo $TORCHELASTIC_RESTART_COUNT"
-    processes = [
-        run(local, script, "--max-restarts", 2) for script in (count, f"{count}; sleep 0.3; kill -9 $$")
-    ]
+    count = "n=$TORCHELASTIC_RESTART_COUNT; echo $n"
+    scripts = [f"{count}; touch done$n", f"{count}; until [ -e done$n ]; do sleep 0.1; done; kill -9 $$"]
+    processes = [run(local, script, "--max-restarts", 2) for script in scripts]
     for process in processes:
         assert process.wait() == 137
         assert process.stdout.split() == ["0", "1", "2"]

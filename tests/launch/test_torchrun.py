@@ -38,7 +38,7 @@ def test_gloo_forms_with_no_endpoint(lab):
         host.add_bridge("docker0", "172.17.0.1/16")
     processes = [host.start([*TORCHRUN, "--nnodes=2", script, 3 + i]) for i, host in enumerate(hosts)]
     assert sorted(results(processes, 150)) == ["0 7\n", "1 7\n"]
-    assert not any("Traceback" in process.stderr for process in processes)
+    assert not any(word in process.stderr for process in processes for word in ("Traceback", "retrying"))
 
 
 def test_an_elastic_job_grows_restarts_keeps_a_spare_and_replaces_a_lost_agent(lab):

@@ -45,6 +45,8 @@ class Notice(Struct, frozen=True):
     offer: Offer | None = None
     # For each other member, the addresses at which it answered, the best first.
     reached: dict[str, Ips] | None = None
+    # Set once its ports are released, so that nobody dials the sockets that only held them.
+    ready: bool | None = None
     ending: Ending | None = None
 
 

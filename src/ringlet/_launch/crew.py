@@ -64,8 +64,16 @@ class Crew:
             node.close()
             raise
 
-    def meet(self, processes: int, accelerated: bool, check: Check = lambda: None) -> Roster:
+    def meet(
+        self,
+        processes: int,
+        accelerated: bool,
+        check: Check = lambda: None,
+        prepare: Callable[[Roster], None] = lambda roster: None,
+    ) -> Roster:
         """Leave the last round, and enter the next. `check` is called while waiting, and may raise.
+
+        `prepare` may listen on the offered ports. No launcher returns before all have been through it.
 
         Raises `JoinTimeout`, `PeerLost` if a launcher goes before the round has begun, and `RingletError` if
         the machines have no addresses in common.
@@ -89,7 +97,11 @@ class Crew:
         if (own := next(iter(local_addresses([ips[rank]])), None)) is None:
             raise RingletError(f"The others reach this machine at {printable(ips[rank])}, which it has lost.")
         seats = (*seats[:rank], dataclasses.replace(seats[rank], host=own.host), *seats[rank + 1 :])
-        return Roster(round, seats, rank, own.interface)
+        roster = Roster(round, seats, rank, own.interface)
+        prepare(roster)
+        self._board.post(ready=True)
+        self._collect(members, "ready", check)
+        return roster
 
     def report(self, ending: Ending) -> None:
         """Tell the others how this launcher's commands ended."""
@@ -137,7 +149,7 @@ class Crew:
             assert node.core.entered is not None
             self._view = view = node.core.entered.view
             self._colleagues |= set(view.members) - {node.id}
-            board.post(round=view.group, present=True, offer=offer, reached=None, ending=None)
+            board.post(round=view.group, present=True, offer=offer, reached=None, ready=None, ending=None)
             first = self._collect(view.members[:1], "offer", check)[0].offer
             assert first is not None
             if node.id in view.members[: first.most]:

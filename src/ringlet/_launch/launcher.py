@@ -86,7 +86,7 @@ class Launcher:
             return Ending(1)
         names = ", ".join(seat.name for seat in roster.seats[:8]) + ", ..." * (len(roster.seats) > 8)
         self._say(f"machine {roster.rank} of {len(roster.seats)}, on {roster.interface}: {names}")
-        variables.warn_of_mixed_machines(roster)
+        variables.warn_of_pitfalls(roster)
         with contextlib.closing(Commands()) as commands:
             ending = self._start(commands, roster) or self._watch(commands, roster)
             self._crew.report(ending)

@@ -42,7 +42,9 @@ def for_process_count(roster: Roster) -> Variables:
     return variables
 
 
-def warn_of_mixed_machines(roster: Roster) -> None:
+def warn_of_pitfalls(roster: Roster) -> None:
+    if any("%" in seat.host for seat in roster.seats):
+        log.warning("the machines share only link-local IPv6 addresses, which Gloo and MLX cannot use")
     plain = [seat.name for seat in roster.seats if not seat.offer.accelerated]
     if 0 < len(plain) < len(roster.seats):
         log.warning(

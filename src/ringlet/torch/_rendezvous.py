@@ -6,7 +6,7 @@ import os
 import time
 from datetime import timedelta
 
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic import rendezvous
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
@@ -43,7 +43,7 @@ class Rendezvous(rendezvous.RendezvousHandler):
         self._store: TCPStore | None = None
         # Each outsider ends one round at most, or one that cannot get in would stop the work for ever.
         self._invited: set[str] = set()
-        self._took_part = self._closed = False
+        self._closed = False
         self._crew = Crew(self._settings, self._least, self._most, sole=self._least < self._most)
         # torchrun does not call `shutdown` when it gets a signal.
         atexit.register(self._crew.close)
@@ -63,10 +63,10 @@ class Rendezvous(rendezvous.RendezvousHandler):
         self._roster = self._store = None
         roster = self._meet()
         host, port = roster.master
-        patience = timedelta(seconds=self._settings.timeout)
-        self._store = TCPStore(host, port, is_master=roster.rank == 0, timeout=patience)
-        self._roster, self._took_part = roster, True
-        variables.warn_of_mixed_machines(roster)
+        if self._store is None:
+            self._store = self._open_store(roster)
+        self._roster = roster
+        variables.warn_of_pitfalls(roster)
         # The workers inherit the agent's environment.
         for name, value in variables.for_machine(roster).items():
             if name not in self._inherited:
@@ -109,7 +109,7 @@ class Rendezvous(rendezvous.RendezvousHandler):
         try:
             while True:
                 with contextlib.suppress(PeerLost):
-                    return self._crew.meet(1, self._accelerated, self._raise_if_closed)
+                    return self._crew.meet(1, self._accelerated, self._raise_if_closed, self._serve_store)
                 if time.monotonic() > deadline:
                     raise JoinTimeout("Agents kept leaving before the round began.")
         except JoinTimeout as error:
@@ -117,12 +117,17 @@ class Rendezvous(rendezvous.RendezvousHandler):
         except RingletError as error:
             raise rendezvous.RendezvousConnectionError(str(error)) from None
 
+    def _serve_store(self, roster: Roster) -> None:
+        self._store = self._open_store(roster) if roster.rank == 0 else None
+
+    def _open_store(self, roster: Roster) -> TCPStore:
+        patience = timedelta(seconds=self._settings.stall_timeout)
+        return TCPStore(*roster.master, is_master=roster.rank == 0, timeout=patience)
+
     def _raise_if_closed(self) -> None:
         last = self._crew.last_word()
         if self._closed or last:
             reason = printable(last.reason, 500) if last else "the rendezvous is closed"
-            if not self._took_part:
-                raise rendezvous.RendezvousGracefulExitError(reason)
             raise rendezvous.RendezvousClosedError(reason)
 
 
