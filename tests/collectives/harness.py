@@ -11,13 +11,13 @@ from ringlet._network.connection import Connection
 EXECUTORS = sorted({"python", executor_name()})
 
 
-def connection_pair():
+def connection_pair(ocb=False):
     left, right = socket.socketpair()
     for sock in (left, right):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         sock.setblocking(False)
     there, back = os.urandom(32), os.urandom(32)
-    return Connection(left, there, back), Connection(right, back, there)
+    return Connection(left, there, back, ocb), Connection(right, back, there, ocb)
 
 
 class Stopped(Exception):
@@ -61,7 +61,8 @@ class Cluster:
     def connection(self, rank, peer):
         with self._lock:
             if (rank, peer) not in self._connections:
-                self._connections[rank, peer], self._connections[peer, rank] = connection_pair()
+                ocb = (rank + peer) % 3 == 1  # Both ciphers, from three members on.
+                self._connections[rank, peer], self._connections[peer, rank] = connection_pair(ocb)
             return self._connections[rank, peer]
 
     def _watch(self, peer, idle):

@@ -30,7 +30,9 @@ class Scene:
         self.ours, self.peer = socket.socketpair()
         self.ours.setblocking(False)
         self.encrypt = encrypt
-        self.cipher = Cipher(b"p" * 32)
+        executor, _, mode = executor.partition(" ")
+        self.ocb = mode == "ocb"
+        self.cipher = Cipher(b"p" * 32, self.ocb)
         self.array = np.ones(32, "f4")
         self.operation = collectives.all_reduce([self.array], [self.array], ("",), "sum")
         workspace = Workspace()
@@ -41,7 +43,7 @@ class Scene:
             [0, 1],
             workspace,
             encrypt=encrypt,
-            connect=lambda ranks: [Connection(self.ours, b"o" * 32, b"p" * 32)],
+            connect=lambda ranks: [Connection(self.ours, b"o" * 32, b"p" * 32, self.ocb)],
             watch=watch or self.stop,
             segment=64,
             executor=executor,
@@ -80,7 +82,7 @@ class Scene:
         assert (self.array == 1).all()
 
 
-@pytest.fixture(params=EXECUTORS)
+@pytest.fixture(params=[*EXECUTORS, *(f"{name} ocb" for name in EXECUTORS)])
 def executor(request):
     return request.param
 
@@ -94,7 +96,7 @@ def test_the_bytes_on_the_wire(executor, encrypt):
         stream = scene.record(flags=4) + scene.record(flags=1 << 31)
         assert scene.feed(stream) == (128, 1 << 31 | 5)
         assert scene.wire.workspace.read(0, 128) == np.full(32, 3, "f4").tobytes()
-        scene.cipher = Cipher(b"o" * 32)
+        scene.cipher = Cipher(b"o" * 32, scene.ocb)
         assert scene.peer.recv(4096).startswith(scene.record(scene.array[:16].tobytes(), flags=1))
         assert (scene.wire.sent(1), scene.wire.received(1), scene.wire.sent(0)) == (
             len(stream),

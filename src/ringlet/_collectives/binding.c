@@ -61,14 +61,16 @@ failed:
 
 static PyObject *add_link(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *keys[LANES];
-    int rank, fd;
-    if (!PyArg_ParseTuple(args, "OiiOO:add_link", &capsule, &rank, &fd, &keys[OUTBOUND], &keys[INBOUND])) return NULL;
+    int rank, fd, ocb;
+    if (!PyArg_ParseTuple(args, "OiipOO:add_link", &capsule, &rank, &fd, &ocb, &keys[OUTBOUND], &keys[INBOUND]))
+        return NULL;
     Executor *executor = PyCapsule_GetPointer(capsule, CAPSULE);
     if (executor == NULL) return NULL;
     if (rank < 0 || rank >= executor->size || executor->links[rank].keys[OUTBOUND] != NULL)
         return PyErr_Format(PyExc_ValueError, "rank %d is out of range, or has a link already", rank);
     Link *link = &executor->links[rank];
     for (int lane = 0; lane < LANES; lane++) {
+        link->ciphers[lane].ocb = ocb;
         link->keys[lane] = Py_NewRef(keys[lane]);
         if (executor->encrypt && executor_rekey(executor, link, lane) < 0) return NULL;
     }

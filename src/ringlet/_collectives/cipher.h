@@ -10,6 +10,7 @@ enum { HEADER_SIZE = 24, TAG_SIZE = 16, KEY_SIZE = 16, MAX_PAYLOAD = 1 << 20 };
 /* One direction of one link. All zeros until it has a key. */
 typedef struct {
     void *context;
+    int ocb;        /* AES-OCB rather than AES-GCM */
     uint64_t count; /* records so far, which is the next nonce */
 } Cipher;
 
@@ -19,7 +20,7 @@ int cipher_seal(Cipher *cipher, const char *header, const char *payload, size_t 
 int cipher_open(Cipher *cipher, const char *header, char *sealed, size_t length, char *out);
 void cipher_free(Cipher *cipher);
 
-/* bind_cipher(*addresses) and try_cipher(key, count, header, record, sealing), which works in place */
+/* bind_cipher(*addresses) and try_cipher(key, ocb, count, header, record, sealing), which works in place */
 PyObject *cipher_bind(PyObject *module, PyObject *args);
 PyObject *cipher_try(PyObject *module, PyObject *args);
 

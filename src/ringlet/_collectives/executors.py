@@ -29,7 +29,8 @@ class NativeExecutor:
             raise LinkBroken(rank, "the connection was closed")
         secrets = connection.send_secret, connection.receive_secret
         self._connections.append(connection)
-        self._add_link(rank, descriptor, *(partial(records.record_key, secret) for secret in secrets))
+        keys = [partial(records.record_key, secret) for secret in secrets]
+        self._add_link(rank, descriptor, connection.ocb, *keys)
 
 
 def executor_name(encrypt: bool = True) -> str:

@@ -1,4 +1,4 @@
-"""Finds OpenSSL's AES-GCM for the C executor, so that the extension links against nothing."""
+"""Finds OpenSSL's ciphers for the C executor, so that the extension links against nothing."""
 
 import ctypes
 import importlib
@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from functools import cache
 from types import ModuleType
 
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-from ringlet._network.records import HEADER, NONCE, TAG_SIZE
+from ringlet._network.records import HEADER, NONCE, TAG_SIZE, aead, ocb_is_faster
 
 FUNCTIONS = (
     "EVP_CIPHER_CTX_new",
     "EVP_CIPHER_CTX_free",
     "EVP_aes_128_gcm",
+    "EVP_aes_128_ocb",
     "EVP_CipherInit_ex",
     "EVP_CipherUpdate",
     "EVP_CipherFinal_ex",
@@ -41,7 +40,7 @@ def _bind_once(native: ModuleType) -> bool:
             native.bind_cipher(*(ctypes.cast(library[name], ctypes.c_void_p).value for name in FUNCTIONS))
         except (OSError, AttributeError):
             continue
-        if _agrees(native):
+        if all(_agrees(native, ocb) for ocb in {False, ocb_is_faster()}):
             return True
     _log.info("No usable libcrypto was found, so encrypted links run on the slower Python executor.")
     return False
@@ -54,16 +53,16 @@ def _libraries() -> Iterator[str | None]:
         yield "libcrypto.so.3"
 
 
-def _agrees(native: ModuleType) -> bool:
+def _agrees(native: ModuleType, ocb: bool) -> bool:
     key, count, header = bytes(range(16)), 0x0102030405, HEADER.pack(1, 2, 3, 4)
     for payload in (b"", bytes(range(251)) * 5):
-        sealed = AESGCM(key).encrypt(NONCE.pack(count), payload, header)
+        sealed = aead(key, ocb).encrypt(NONCE.pack(count), payload, header)
         record, damaged = bytearray(payload + bytes(TAG_SIZE)), bytearray(sealed)
         damaged[0] ^= 1
-        if not (native.try_cipher(key, count, header, record, True) and record == sealed):
+        if not (native.try_cipher(key, ocb, count, header, record, True) and record == sealed):
             return False
-        if not (native.try_cipher(key, count, header, record, False) and record[:-TAG_SIZE] == payload):
+        if not (native.try_cipher(key, ocb, count, header, record, False) and record[:-TAG_SIZE] == payload):
             return False
-        if native.try_cipher(key, count, header, damaged, False):
+        if native.try_cipher(key, ocb, count, header, damaged, False):
             return False
     return True

@@ -53,7 +53,7 @@ class PythonExecutor:
         self.records = [memoryview(bytearray(HEADER.size + MAX_PAYLOAD + TAG_SIZE)) for _ in range(2)]
 
     def link(self, rank: int, connection: Connection) -> None:
-        sealer, opener = Cipher(connection.send_secret), Cipher(connection.receive_secret)
+        sealer, opener = connection.ciphers()
         self.links[rank] = _Link(connection.sock, sealer, opener)
 
     def run(

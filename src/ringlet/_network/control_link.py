@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable
 
 from ringlet._network import platform
-from ringlet._network.records import HEADER, TAG_SIZE, BadRecord, Cipher, payload_length
+from ringlet._network.records import HEADER, TAG_SIZE, BadRecord, payload_length
 from ringlet._network.switchboard import Line
 
 # A peer that lets this much pile up has stopped reading.
@@ -31,7 +31,7 @@ class ControlLink:
         self.name = hashlib.sha256(b"ringlet link name" + b"".join(secrets)).hexdigest()[:16]
         self.closed = asyncio.Event()
         self._on_message, self._on_lost = on_message, on_lost
-        self._sealer, self._opener = Cipher(connection.send_secret), Cipher(connection.receive_secret)
+        self._sealer, self._opener = connection.ciphers()
         self._incoming, self._backlog = bytearray(), bytearray()
         self._finishing = False
         self._loop = asyncio.get_running_loop()

@@ -1,15 +1,17 @@
 """The record format that every connection carries once its TLS handshake is over.
 
 A record is a 24-byte header, a payload and, unless the link is in clear, a 16-byte tag. The payload is
-sealed with AES-128-GCM. The header is its associated data, and the count of earlier records in this
-direction is its nonce, so a record that was changed, replayed, dropped or reordered fails to open.
+sealed with AES-128, in GCM or OCB mode. The header is its associated data, and the count of earlier records
+in this direction is its nonce, so a record that was changed, replayed, dropped or reordered fails to open.
 """
 
+import functools
+import platform
 import struct
 
-from cryptography.exceptions import InvalidTag
+from cryptography.exceptions import InvalidTag, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM, AESOCB3
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 HEADER = struct.Struct("<IIQQ")  # payload length, flags, operation number, signature
@@ -17,7 +19,7 @@ NONCE = struct.Struct("<4xQ")
 TAG_SIZE = 16
 SECRET_SIZE = 32
 MAX_PAYLOAD = 1 << 20
-# One key seals at most 2**36 bytes, a fifth of the limit that TLS 1.3 sets for this cipher.
+# One key seals at most 2**36 bytes, a fifth of the limit that TLS 1.3 sets for GCM. That of OCB is higher.
 RECORDS_PER_KEY = 1 << 16
 
 Bytes = bytes | bytearray | memoryview
@@ -25,6 +27,25 @@ Bytes = bytes | bytearray | memoryview
 
 class BadRecord(ConnectionError):
     """The peer, or something on the way, sent bytes that are no valid record."""
+
+
+def aead(key: bytes, ocb: bool) -> AESGCM | AESOCB3:
+    return AESOCB3(key) if ocb else AESGCM(key)
+
+
+@functools.cache
+def ocb_is_faster() -> bool:
+    """OpenSSL has OCB in assembly on x86-64 alone. There it is up to twice as fast as GCM, except on
+    processors with AVX-512, for which GCM has a wider path."""
+    try:
+        aead(bytes(16), ocb=True)
+        with open("/proc/cpuinfo", errors="replace") as lines:
+            flags = next((line.split() for line in lines if line.startswith("flags")), [])
+    except UnsupportedAlgorithm:
+        return False
+    except OSError:
+        flags = []
+    return platform.machine() == "x86_64" and not {"avx512f", "vaes"} <= set(flags)
 
 
 def record_key(secret: bytes, generation: int) -> bytes:
@@ -44,15 +65,15 @@ def payload_length(header: Bytes, limit: int = MAX_PAYLOAD) -> int:
 class Cipher:
     """One direction of one connection. An end either seals with it or opens with it."""
 
-    def __init__(self, secret: bytes) -> None:
-        self._secret = secret
+    def __init__(self, secret: bytes, ocb: bool = False) -> None:
+        self._secret, self._ocb = secret, ocb
         self._count = 0
-        self._aead = AESGCM(record_key(secret, 0))
+        self._aead = aead(record_key(secret, 0), ocb)
 
     def _next_nonce(self) -> bytes:
         generation, position = divmod(self._count, RECORDS_PER_KEY)
         if generation and not position:
-            self._aead = AESGCM(record_key(self._secret, generation))
+            self._aead = aead(record_key(self._secret, generation), self._ocb)
         self._count += 1
         return NONCE.pack(self._count - 1)
 

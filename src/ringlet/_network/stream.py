@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 import msgspec
 
 from ringlet._network.connection import Connection
-from ringlet._network.records import HEADER, TAG_SIZE, BadRecord, Bytes, Cipher, payload_length
+from ringlet._network.records import HEADER, TAG_SIZE, BadRecord, Bytes, payload_length
 
 RECORD_SIZE = 256 << 10
 
@@ -27,7 +27,7 @@ class Stream:
 
     def __init__(self, connection: Connection, patience: float) -> None:
         self._sock = connection.sock
-        self._sealer, self._opener = Cipher(connection.send_secret), Cipher(connection.receive_secret)
+        self._sealer, self._opener = connection.ciphers()
         self.patience: float | None = patience
         self._loop = asyncio.get_running_loop()
 

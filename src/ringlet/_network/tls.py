@@ -24,11 +24,11 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from ringlet._network.cluster_key import ClusterKey
 from ringlet._network.connection import Connection
 from ringlet._network.identity import NodeIdentity, peer_id_of
-from ringlet._network.records import SECRET_SIZE
+from ringlet._network.records import SECRET_SIZE, ocb_is_faster
 from ringlet._network.sockets import receive_exactly
 
 MAX_GREETING = 64 << 10
-_OPENING = struct.Struct(f"<{SECRET_SIZE}sI")  # secret, length of the greeting
+_OPENING = struct.Struct(f"<{SECRET_SIZE}s?I")  # secret, whether OCB is wanted, length of the greeting
 _TLS_HEADER = struct.Struct(">BBxH")  # content type, major version, length
 _TLS_CONTENT_TYPES = range(20, 24)
 _MAX_TLS_RECORD = (1 << 14) + 256
@@ -130,13 +130,13 @@ async def handshake(
         raise ValueError(f"a greeting of {len(greeting)} bytes is over the limit of {MAX_GREETING}")
     session = _Session(sock, credentials.server if server else credentials.client, server)
     secret = os.urandom(SECRET_SIZE)
-    opening = _OPENING.pack(secret, len(greeting)) + greeting
+    opening = _OPENING.pack(secret, ocb_is_faster(), len(greeting)) + greeting
     try:
         await session.drive(session.tls.do_handshake)
         # In turn, because two large greetings sent at once could fill both socket buffers.
         if not server:
             session.tls.write(opening)
-        peer_secret, length = _OPENING.unpack(await session.read(_OPENING.size))
+        peer_secret, ocb, length = _OPENING.unpack(await session.read(_OPENING.size))
         if length > MAX_GREETING:
             raise ConnectionError(f"the peer's greeting of {length} bytes is over the limit")
         peer_greeting = await session.read(length)
@@ -154,7 +154,8 @@ async def handshake(
         raise
     except OSError as error:
         raise ConnectionError(error.errno, error.strerror) from error
-    return Connection(sock, secret, peer_secret), _peer_id(session.tls), peer_greeting
+    connection = Connection(sock, secret, peer_secret, ocb and ocb_is_faster())
+    return connection, _peer_id(session.tls), peer_greeting
 
 
 def _peer_id(tls: ssl.SSLObject) -> str:
