@@ -49,7 +49,7 @@ class State:
     def drift_digest(self) -> bytes:
         """SHA-256 of what is meant to be equal on all members: not module buffers, nor local objects.
 
-        Under DiLoCo, weights, optimisers and schedules all differ on purpose, and only the outer state counts.
+        Under DiLoCo, weights, optimisers and schedules differ on purpose: only the outer state counts.
         """
         outer = [
             each._ringlet_outer_state() for each in self.objects if hasattr(each, "_ringlet_outer_state")

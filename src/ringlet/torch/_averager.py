@@ -118,7 +118,7 @@ class Averager:
 
 
 class _Pass:
-    """One backward pass. A bucket leaves once its gradients are complete and all earlier buckets have left."""
+    """One backward pass. A bucket leaves once its gradients are complete and all before it have left."""
 
     def __init__(self, group: Collectives, buckets: list[_Bucket], weight: float) -> None:
         self._group, self._buckets, self._weight = group, buckets, weight

@@ -1,0 +1,75 @@
+"""Compression as a comm hook of DistributedDataParallel."""
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ringlet._collectives.compression import Compression
+from ringlet._group.collectives import Collectives, _all_reduce
+from ringlet._training.arguments import check_group, twin
+from ringlet.torch._backend.process_group import ProcessGroupRinglet
+from ringlet.torch._backend.work import Work
+
+
+def compress(
+    model: DistributedDataParallel, compression: Compression, *, group: Collectives | None = None
+) -> None:
+    """Make `model` send its gradients compressed. Call it once, before the first backward pass.
+
+    On the ringlet backend they travel over the model's own process group. On another, pass a `group` of the
+    same processes. `compression` only names the method: each bucket keeps its own error feedback. The first
+    two steps travel whole, while DDP settles its buckets. A lost member makes backward raise RuntimeError.
+    """
+    if not isinstance(model, DistributedDataParallel):
+        raise TypeError(
+            f"model must be a DistributedDataParallel, not {type(model).__name__}. Without DDP, use "
+            "ringlet.torch.Averager(model, group, compression=...)."
+        )
+    if twin(compression) is None:
+        raise TypeError("compression must be a ringlet.Compression, not None.")
+    processes = model.process_group
+    if group is None and not isinstance(processes, ProcessGroupRinglet):
+        raise ValueError(
+            f"This model runs on the {dist.get_backend(processes)} backend, which cannot carry ringlet's "
+            "compression. Use init_process_group('ringlet'), or pass group=ringlet.join(...)."
+        )
+    if group is not None and check_group(group).size != processes.size():
+        raise ValueError(f"group has {group.size} members, but the model runs on {processes.size()}.")
+    model.register_comm_hook(_Buckets(processes if group is None else group, compression), _hook)
+
+
+class _Buckets:
+    def __init__(self, carrier: Collectives | ProcessGroupRinglet, method: Compression) -> None:
+        self._carrier, self._method = carrier, method
+        self._known: dict[int, tuple[list[int], Compression | None]] = {}
+        self._steps = 0
+
+    def average(self, bucket: dist.GradBucket) -> Work:
+        # These views of the bucket have the parameters' shapes, which PowerSGD needs.
+        gradients, compression = bucket.gradients(), self._compression_of(bucket)
+        self._steps += bucket.is_last()
+        carrier, outputs = self._carrier, [bucket.buffer()]
+        if isinstance(carrier, ProcessGroupRinglet):
+            # Prepared on this thread, since a GPU's gradients are ready only on this thread's stream.
+            operation, tree = _all_reduce(gradients, "mean", None, compression)
+            return carrier.enqueue("all_reduce", lambda group: group._now(operation, tree), outputs)
+        work = Work("all_reduce", outputs)
+        future = carrier.all_reduce_async(gradients, "mean", compression=compression)
+        future.add_done_callback(lambda done: work.complete(done.exception()))
+        return work
+
+    def _compression_of(self, bucket: dist.GradBucket) -> Compression | None:
+        """DDP regroups the parameters after one step, or two with a static graph. Feedback would be lost."""
+        if self._steps < 2:
+            return None
+        parameters = list(map(id, bucket.parameters()))
+        known = self._known.get(bucket.index())
+        if known is None or known[0] != parameters:
+            known = self._known[bucket.index()] = parameters, twin(self._method)
+        return known[1]
+
+
+def _hook(state: _Buckets, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    future: torch.futures.Future[torch.Tensor]
+    future = state.average(bucket).get_future().then(lambda done: done.wait()[0])
+    return future
