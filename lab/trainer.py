@@ -26,7 +26,7 @@ def train(length=100_000, ballast=0, pause=0.005, steps=FOREVER, loop=(), **sett
     """Reports ("step", record) at each step. When told "leave" it leaves; when told "finish", all do."""
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
     orders = []
-    threading.Thread(target=lambda: orders.append(listen()), daemon=True).start()
+    threading.Thread(target=lambda: orders.append(listen(FOREVER)), daemon=True).start()
     ramp = np.arange(length, dtype=np.float32) % 251
     # Each process starts differently, so only a transfer can make them equal.
     state = {"weights": np.random.default_rng().random(64), "ballast": np.zeros(ballast, np.uint8)}

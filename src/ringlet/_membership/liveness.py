@@ -34,6 +34,8 @@ class Liveness:
         self.stall = stall
         self.now = 0.0
         self._peers: dict[str, _Peer] = {}
+        # The peers with a link and no answer overdue. Every event looks at the rest, who are few.
+        self._sound: set[str] = set()
 
     def _peer(self, peer: str) -> _Peer:
         if peer not in self._peers:
@@ -44,9 +46,11 @@ class Liveness:
         if not self.dead(peer):
             returned = self.now if self.silent(peer) else self._peer(peer).returned
             self._peers[peer] = _Peer(True, self.now, returned=returned)
+            self._sound.add(peer)
 
     def link_down(self, peer: str, silent_for: float) -> None:
         state = self._peer(peer)
+        self._sound.discard(peer)
         state.up = False
         state.contact = self.now - silent_for
         if state.overdue is None:
@@ -57,16 +61,19 @@ class Liveness:
 
     def died(self, peer: str, how: str) -> None:
         state = self._peer(peer)
+        self._sound.discard(peer)
         state.up = False
         state.death = state.death or how
 
     def forget(self, peer: str) -> None:
         self._peers.pop(peer, None)
+        self._sound.discard(peer)
 
     def heard(self, peer: str) -> None:
         state = self._peer(peer)
         if state.up:
             state.overdue = None
+            self._sound.add(peer)
 
     def probe(self, peer: str) -> bool:
         """Whether to ping `peer` now. At most one ping is outstanding."""
@@ -74,7 +81,12 @@ class Liveness:
         if not state.up or state.overdue is not None or self.now - state.probed < PROBE_INTERVAL:
             return False
         state.overdue = state.probed = self.now
+        self._sound.discard(peer)
         return True
+
+    def doubtful(self, peers: frozenset[str]) -> list[str]:
+        """Those of `peers` that have no link, or owe an answer."""
+        return sorted(peers - self._sound)
 
     def connected(self) -> tuple[str, ...]:
         return tuple(peer for peer, state in self._peers.items() if state.up)

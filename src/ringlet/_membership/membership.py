@@ -67,6 +67,7 @@ class Membership:
     def _begin_epoch(self, view: View) -> None:
         self.view = view
         self.others = tuple(member for member in view.members if member != self._context.me)
+        self._peers = frozenset(self.others)
         self.frozen = False
         self.mismatch_suspected = False
         # At the leader: it has heard of a group that is further on than this epoch's boundary.
@@ -173,7 +174,6 @@ class Membership:
             self.ready.clear()
         self._strikes.keep_only(view.members)
         self._departures.keep_only(view)
-        self._warned &= set(view.members)
         self._begin_epoch(view)
         self._departures.let_go(view.group, self.done)
         self._departures.announce(self.others, view.group, self.done)
@@ -192,7 +192,7 @@ class Membership:
             self.freeze()
         if not self.terms.elastic:
             self._require_everyone()
-        elif self.excused() or not all(map(self._context.liveness.up, self.others)):
+        elif self.excused() or self._down():
             self.freeze()
             self._require_quorum()
         if self._election and not self.ended:
@@ -204,18 +204,14 @@ class Membership:
 
     def gone(self) -> set[str]:
         liveness = self._context.liveness
-        return {
-            peer
-            for peer in self.others
-            if liveness.dead(peer)
-            or peer in self._absent
-            or (peer in self._said_dead and not liveness.up(peer))
-        }
+        return self._absent.union(
+            peer for peer in self._down() if liveness.dead(peer) or peer in self._said_dead
+        )
 
     def excused(self) -> set[str]:
         if not self.terms.elastic:
             return set()
-        return self.gone().union(filter(self._context.liveness.suspected, self.others))
+        return self.gone().union(filter(self._context.liveness.suspected, self._doubtful()))
 
     def report(self) -> Report | None:
         excused = self.excused()
@@ -266,7 +262,7 @@ class Membership:
         return self._election
 
     def _announce_freeze(self, peers: tuple[str, ...]) -> None:
-        dead = tuple(filter(self._context.liveness.dead, self.others))
+        dead = tuple(filter(self._context.liveness.dead, self._doubtful()))
         self._context.send(peers, Freeze(self.view.group, self.view.epoch, dead, self.mismatch_suspected))
 
     def _end(self, ending: Ending, reason: str) -> None:
@@ -275,11 +271,17 @@ class Membership:
             self.ended = Ended(self.view.group, ending, reason)
             self._context.actions.append(self.ended)
 
+    def _doubtful(self) -> list[str]:
+        return self._context.liveness.doubtful(self._peers)
+
+    def _down(self) -> list[str]:
+        return [peer for peer in self._doubtful() if not self._context.liveness.up(peer)]
+
     def _links_settled(self, excused: set[str]) -> bool:
-        liveness = self._context.liveness
-        down = [peer for peer in self.others if not liveness.up(peer)]
+        if not (down := self._down()):
+            return True
         # When a cut heals the links return one by one. The first quorum must not evict the rest.
-        return (self.gone() if liveness.healing(self.others) else excused).issuperset(down)
+        return (self.gone() if self._context.liveness.healing(self.others) else excused).issuperset(down)
 
     def _has_quorum_without(self, excused: set[str]) -> bool:
         members = self.view.members
@@ -302,8 +304,9 @@ class Membership:
         return not any(map(self._departures.is_needed_by, set(self.others) - self.gone()))
 
     def _warn_of_silence(self) -> None:
-        liveness = self._context.liveness
-        for peer in self.others:
+        liveness, doubtful = self._context.liveness, self._doubtful()
+        self._warned.intersection_update(doubtful)
+        for peer in doubtful:
             if liveness.dead(peer) or self._has_left(peer):
                 continue
             if liveness.quiet_for(peer) < liveness.silence:
@@ -317,7 +320,7 @@ class Membership:
 
     def _require_everyone(self) -> None:
         liveness, name, gone = self._context.liveness, self._context.name, self.gone()
-        present = [peer for peer in self.others if not self._has_left(peer)]
+        present = [peer for peer in sorted(gone.union(self._doubtful())) if not self._has_left(peer)]
         lost = [peer for peer in present if peer in gone or liveness.quiet_for(peer) >= liveness.stall]
         reasons = [f"{name(peer)} {self._trouble(peer)}" for peer in lost]
         for peer, how in self._strikes.bad().items():
