@@ -285,16 +285,20 @@ def work_goes_on_in_the_background(torch, dist, rank):
 
 
 def callbacks_keep_one_order(torch, dist, rank):
-    import time
+    """Rank 1 lets each callback finish before its next call. Rank 0 makes all its calls before any runs."""
 
     def follow(future):
-        time.sleep(0.01 * (rank == 0))
         return dist.all_reduce(future.value()[0][:1], async_op=True).get_future().wait()[0]
 
     futures = []
+    if rank == 2:
+        dist.recv(torch.ones(1), 0)
     for length in range(2, 8):
         futures.append(dist.all_reduce(torch.ones(length), async_op=True).get_future().then(follow))
-        time.sleep(0.02 * (rank == 1))
+        if rank == 1:
+            futures[-1].wait()
+    if rank == 0:
+        dist.send(torch.ones(1), 2)
     assert [future.wait().item() for future in futures] == [9] * 6
 
 
