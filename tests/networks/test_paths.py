@@ -1,9 +1,12 @@
 """Several paths between two hosts: the fast one is measured, left when it fails, and taken again."""
 
+import time
+
 import numpy as np
 import pytest
 
-from lab import wait_until
+import ringlet
+from lab import report, results, wait_until
 from tests.networks.members import Job
 
 
@@ -94,3 +97,30 @@ def test_a_cable_that_is_plugged_in_during_the_job_is_taken(lab):
     job.do("sums")
     fast, _ = lab.cable(*hosts, "fe80::/64", rate="1gbit")
     wait_until(lambda: job.share(fast, 1) > 0.85, timeout=15)
+
+
+def train_then_send(size):
+    weights = np.full(1 << 24, size, np.float32)
+    with ringlet.join(elastic=True, size=size) as group:
+        for step in group.steps(10**9, {"weights": weights}):
+            with step:
+                group.barrier()
+                if step.index == 0:
+                    report("training")
+                if group.size == 2:
+                    break
+                time.sleep(0.02)
+        assert (weights == 1).all()
+        for part in weights[:1], weights[: 1 << 22]:
+            group.send(part, 1) if group.rank == 0 else group.recv(part, 0)
+            assert group.topology.can_form_ring()
+        group.barrier()
+
+
+def test_a_newcomer_s_state_and_sent_arrays_take_the_fast_link(lab):
+    (a, b), _ = two_cables(lab)
+    founder = a.start(train_then_send, 1)
+    founder.expect("training")
+    results([founder, b.start(train_then_send, 2)], timeout=60)
+    slow, fast = a.interfaces
+    assert slow.sent < 8 << 20 and fast.sent > 80 << 20

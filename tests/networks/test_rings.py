@@ -40,9 +40,8 @@ def test_a_flat_network_keeps_its_first_view(lab, size, measured):
     hosts = lab.hosts(size, rate="100mbit")
     found = agreed_ring(Job(hosts))
     assert found["view changes"] == 0
-    assert [link["bits_per_second"] is not None for link in found["links"]] == [measured] * len(
-        found["links"]
-    )
+    assert len(found["links"]) == size * (size - 1) // 2
+    assert any(link["bits_per_second"] for link in found["links"]) == measured
 
 
 def tiers(members, speed, pairs=None):

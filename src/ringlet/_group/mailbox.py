@@ -17,6 +17,7 @@ from msgspec import Struct
 from ringlet._dtypes import Array
 from ringlet._group.node import Node
 from ringlet._membership.view import Count
+from ringlet._network.routes import Route
 from ringlet._network.stream import Stream, pieces
 from ringlet._network.switchboard import Line
 
@@ -55,6 +56,8 @@ class _Outbox:
     def __init__(self) -> None:
         self.turn = asyncio.Lock()  # It is fair, which keeps messages in call order.
         self.stream: Stream | None = None
+        # The route that was preferred when the stream opened.
+        self.preferred: Route | None = None
 
     def disconnect(self) -> None:
         if self.stream:
@@ -84,6 +87,9 @@ class Mailbox:
         async with outbox.turn:
             self._count += 1
             numbered, failing_since = envelope(self._count), None
+            if (peer := self._node.mesh.peer(to)) and peer.preferred != outbox.preferred:
+                outbox.preferred = peer.preferred
+                outbox.disconnect()
             while True:
                 try:
                     if outbox.stream is None:

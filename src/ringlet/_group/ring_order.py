@@ -8,10 +8,10 @@ import itertools
 import statistics
 from collections.abc import Mapping, Sequence
 
+from ringlet._network.speed import CEILING
+
 # Between two tiers. Ethernet's speeds are at least twice apart.
 GAP = 1.8
-# From here up a brief probe shows how busy the processors are, and not the link.
-CEILING = 3e9
 # Up to this many members, every ring is tried.
 EXHAUSTIVE = 7
 

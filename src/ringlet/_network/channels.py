@@ -1,6 +1,7 @@
 """Connections to a linked peer's data port, opened in whichever direction works."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import math
@@ -10,7 +11,7 @@ from dataclasses import replace
 import msgspec
 from msgspec import Struct
 
-from ringlet._network.knock import ANSWER_TIMEOUT, Door, knock
+from ringlet._network.knock import ANSWER_TIMEOUT, Answer, Door, knock
 from ringlet._network.mesh import Mesh, Topic
 from ringlet._network.peer import Peer
 from ringlet._network.routes import Route
@@ -22,8 +23,9 @@ log = logging.getLogger("ringlet")
 
 # The route that was measured to be best gets this long before the others are tried.
 PREFERENCE = 1.0
-# A handshake that takes longer is tried again with small packets, which that route then gets for a while.
-STALL = 3.0
+STALL = 1.0
+OVERTAKINGS = 3
+# How long a route that lost large packets gets small ones.
 NARROW_FOR = 600.0
 
 
@@ -89,14 +91,11 @@ class Channels:
         narrow = [door for door in doors if now < peer.narrow.get(door.route, -math.inf) + NARROW_FOR]
         answer = await knock(doors, peer.tag, head_start=PREFERENCE if peer.preferred else 0.2, narrow=narrow)
         door = answer.door
-        suspect = door not in narrow and not door.route.host.startswith("127.")
-        try:
-            async with asyncio.timeout(STALL if suspect else None):
-                line = await self._switchboard.secure(answer, kind, key)
-        except TimeoutError:
-            if not suspect:
-                raise
-            # It answered the small knock, and then the padded greeting stuck.
+        if door in narrow or door.route.host.startswith("127."):
+            line = await self._switchboard.secure(answer, kind, key)
+        elif secured := await self._secure_unless_stuck(answer, kind, key):
+            line = secured
+        else:
             line = await self._switchboard.secure(await knock([door], peer.tag, narrow=[door]), kind, key)
             log.info("large packets to %s seem to get lost, so small ones are used. Check the MTU", door)
             peer.narrow[door.route] = now
@@ -107,6 +106,27 @@ class Channels:
 
     async def close(self) -> None:
         await self._tasks.close()
+
+    async def _secure_unless_stuck(self, answer: Answer, kind: str, key: str) -> Line | None:
+        """Nothing if the handshake, with its padding, stands still while small exchanges go through."""
+
+        async def overtake() -> None:
+            await asyncio.sleep(STALL)
+            with contextlib.suppress(OSError):
+                # A peer that is only busy would be as slow to answer these.
+                for _ in range(OVERTAKINGS):
+                    (await knock([answer.door], answer.tag)).sock.close()
+                limit.reschedule(asyncio.get_running_loop().time() + STALL)
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                overtaking = self._tasks.start(overtake())
+                try:
+                    return await self._switchboard.secure(answer, kind, key)
+                finally:
+                    overtaking.cancel()
+        except TimeoutError:
+            return None
 
     async def _ask_back(self, peer: Peer, kind: str, key: str) -> Line:
         if peer.card is None or peer.link is None:

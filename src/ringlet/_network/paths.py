@@ -19,6 +19,7 @@ log = logging.getLogger("ringlet")
 CHECK_WAIT = 1.0
 # For the first of those, on a route that has never worked, while operations may be waiting.
 HURRIED_WAIT = 0.25
+CHOICE_WAIT = 2.0
 MAX_ROUTES = 48
 MAX_PATHS = 8
 MAX_FAILURES = 3
@@ -190,3 +191,16 @@ class Paths:
             out = max(before.out, result.out) if both else before.out
             result = result._replace(out=out, back=max(before.back, result.back))
         self._speeds[route] = result
+
+
+async def choose_now(switchboard: Switchboard, channels: Channels, peer: Peer) -> None:
+    """Set the preferred route to a peer that no survey covers, within a short time."""
+    if peer.card is None or peer.card.machine == switchboard.card.machine:
+        return
+    paths = Paths(switchboard, channels, peer)
+    paths.refresh()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(CHOICE_WAIT):
+            await asyncio.gather(*(paths.check(route, hurry=True) for route in paths.routes()))
+            await paths.measure()
+    paths.choose()

@@ -7,6 +7,7 @@ start and empties a shaper's bucket. The best of the rounds after that one count
 
 import asyncio
 import contextlib
+import math
 import os
 import socket
 import struct
@@ -25,6 +26,8 @@ SMALLEST_ROUND = 32 << 10
 LARGEST_ROUND = 2 << 20
 COUNTED_ROUNDS = 2
 MOST_ROUNDS = 12
+# From here up, a brief probe shows how busy the processors are more than it shows the link.
+CEILING = 3e9
 # A slow or distant route is judged by what it has shown after this long.
 ENOUGH_SECONDS = 0.3
 # A round that takes longer has stalled, as it does where large packets vanish.
@@ -64,9 +67,9 @@ async def measure(channels: Channels, peer: Peer, route: Route | None = None, *,
 
 
 async def lead(line: Line, *, both: bool = True) -> Speed:
-    """Measure on a line whose other end calls `follow`. Without `both`, the way back stands for both ways."""
+    """Measure on a line whose other end calls `follow`. Without `both`, a rough figure for the way back."""
     try:
-        back = await _demand(line.connection.sock)
+        back = await _demand(line.connection.sock, math.inf if both else CEILING)
         out = await _supply(line.connection.sock) if both else back
     except TimeoutError:
         raise TimeoutError("it connects, but data stalls. Does the path drop large packets?") from None
@@ -78,18 +81,17 @@ async def follow(line: Line) -> Speed:
     return Speed(out, await _demand(line.connection.sock), line.local_host, line.remote_host)
 
 
-async def _demand(sock: socket.socket) -> int:
+async def _demand(sock: socket.socket, enough: float = math.inf) -> int:
+    """Stops early on a route that shows `enough` bits per second."""
     sink, began = memoryview(bytearray(LARGEST_ROUND)), time.perf_counter()
     # A round must dwarf the delay, which is that of a distant peer, or of one whose program holds the GIL.
     delay = min([await _round(sock, sink[:1]), await _round(sock, sink[:1])])
-    size = SMALLEST_ROUND
-    while (seconds := await _round(sock, sink[:size])) < max(
-        ROUND_SECONDS, 4 * delay
-    ) or size == SMALLEST_ROUND:
+    size, long_enough = SMALLEST_ROUND, max(ROUND_SECONDS, 4 * delay)
+    while (seconds := await _round(sock, sink[:size])) < long_enough or size == SMALLEST_ROUND:
         if size == LARGEST_ROUND or time.perf_counter() - began > ENOUGH_SECONDS:
             break
         size = min(size * 4, LARGEST_ROUND)
-    rates: list[float] = []
+    rates = [size / seconds] * COUNTED_ROUNDS if 8 * size / seconds > enough else []
     while len(rates) < COUNTED_ROUNDS and time.perf_counter() - began < ENOUGH_SECONDS:
         rates.append(size / await _round(sock, sink[:size]))
     bits = round(8 * max(rates, default=size / seconds))

@@ -12,6 +12,7 @@ from msgspec import Struct
 from ringlet._group.node import Node
 from ringlet._membership.messages import Offer
 from ringlet._membership.view import Count
+from ringlet._network.paths import choose_now
 from ringlet._network.records import BadRecord
 from ringlet._network.stream import Stream, pieces
 from ringlet._network.switchboard import Line
@@ -98,6 +99,8 @@ class Fetch:
             raise ConnectionError("the link to it is lost")
 
     async def _open(self) -> tuple[Stream, bytes]:
+        if peer := self.node.mesh.peer(self.donor):
+            await choose_now(self.node.switchboard, self.node.channels, peer)
         line = await self.node.channels.open(self.donor, "state", _key(self.offer.group, self.offer.done))
         stream = Stream(line.connection, self.node.settings.silence_timeout)
         try:
