@@ -104,7 +104,7 @@ def test_a_newer_format_is_neither_skipped_nor_removed(directory):
     save(checkpoints, 2)
     path = path_of(directory, 2)
     path.write_bytes(path.read_bytes().replace(b'"ringlet.format":"1"', b'"ringlet.format":"2"'))
-    with pytest.raises(RingletError, match=rf"{path.name}.*format 2.*pip install --upgrade"):
+    with pytest.raises(RingletError, match=rf"{path.name}.*format 2.*Upgrade ringlet"):
         checkpoints.newest()
     for step in (3, 4, 5):
         save(checkpoints, step)

@@ -187,7 +187,7 @@ def manifest_of(*tokens, version=1):
         (manifest_of(["array", "os uint8 1"]), "'os' is unknown"),
         (manifest_of(["float", "0x1p99999"]), "damaged"),
         (manifest_of(["none", ""], ["none", ""]), "not one mapping"),
-        (manifest_of(version=2), "format 2.*pip install --upgrade"),
+        (manifest_of(version=2), "format 2.*Upgrade ringlet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

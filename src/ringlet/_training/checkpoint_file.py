@@ -106,7 +106,7 @@ class Reader:
         if version > FORMAT:
             raise NewerFormat(
                 f"It is in format {printable(str(version), 20)}, and this release of ringlet reads format "
-                f"{FORMAT}. Upgrade it with: pip install --upgrade ringlet"
+                f"{FORMAT}. Upgrade ringlet on this machine."
             )
         if saved_step != str(step):
             raise ValueError(f"it holds step {printable(saved_step, 20)}, not the one in its name")

@@ -211,7 +211,7 @@ def decode(manifest: bytes) -> tuple[dict[str, Any], list[ArrayNote]]:
         raise ValueError(f"The state's manifest is damaged: {printable(str(error))}.") from None
     raise NewerFormat(
         f"The state is in format {printable(str(envelope.version), 20)}, and this release of ringlet "
-        f"reads format {VERSION}. Upgrade it with: pip install --upgrade ringlet"
+        f"reads format {VERSION}. Upgrade ringlet on this machine."
     )
 
 
