@@ -1,9 +1,8 @@
 """For each fault that keeps machines apart, `ringlet doctor` names that cause and no other."""
 
+import itertools
 import json
 import socket
-
-import pytest
 
 from lab import listen, report, results
 from ringlet import _kernels
@@ -115,16 +114,27 @@ def test_another_protocol_version(lab):
     assert newer.result(60) == [["other_version", "Upgrade ringlet on that machine."]]
 
 
-@pytest.mark.parametrize(("kind", "port"), [("control", 52415), ("data", 52416)])
-@pytest.mark.parametrize("both", [False, True], ids=["one way", "both ways"])
-def test_a_blocked_port(lab, kind, port, both):
-    a, b = lab.hosts(2)
-    for host in (a, b) if both else (b,):
-        host.firewall(f"tcp dport {port} drop")
-    first, second = doctor(a), doctor(b)
-    out, back = (f"{kind}_blocked_{'both' if both else way}" for way in ("out", "in"))
-    assert f"TCP port {port} on host1" in verdict(first, out)[out]
-    assert f"TCP port {port} on this machine" in verdict(second, back)[back]
+def test_each_port_blocked_in_one_direction_and_in_both(lab):
+    started = []
+    for (kind, port), both in itertools.product([("control", 52415), ("data", 52416)], [False, True]):
+        a, b = lab.hosts(2, lab.switch())
+        for host in (a, b) if both else (b,):
+            host.firewall(f"tcp dport {port} drop")
+        out, back = (f"{kind}_blocked_{'both' if both else way}" for way in ("out", "in"))
+        started += [(doctor(a), out, f"{port} on {b.name}"), (doctor(b), back, f"{port} on this machine")]
+    for process, cause, where in started:
+        assert f"TCP port {where}" in verdict(process, cause)[cause]
+
+
+def test_one_machine_that_can_only_dial_out_and_a_path_that_drops_large_packets(lab):
+    (a, b), (c, d) = lab.hosts(2), lab.hosts(2, lab.switch("10.9.0.0/24"))
+    b.firewall("tcp flags & (syn | ack) == syn drop")
+    d.firewall("meta l4proto tcp meta length > 1400 drop")
+    first, second, *stalled = map(doctor, (a, b, c, d))
+    assert f"host1 ({b.address}) can only dial out" in verdict(first, "dial_out_only")["dial_out_only"]
+    assert "This machine can only dial out" in verdict(second, "dial_out_only")["dial_out_only"]
+    for process in stalled:
+        assert "MTU" in verdict(process, "data_stalls")["data_stalls"]
 
 
 def test_two_machines_that_can_only_dial_out(lab):
@@ -138,18 +148,17 @@ def test_two_machines_that_can_only_dial_out(lab):
         )
 
 
-@pytest.mark.parametrize(
-    ("name", "size", "cause", "words"),
-    [
-        ("typo", 2, "different_names", "'job' on host0 (this machine); 'typo' on host1"),
-        ("job", 3, "conflicting_settings", "has size=3 and host0 (this machine) has size=2"),
-    ],
-)
-def test_waiting_jobs_that_will_never_meet(lab, name, size, cause, words):
+def test_waiting_jobs_that_will_never_meet(lab):
     a, b = lab.hosts(2)
-    for job in a.start(wait_for_a_group, "job", size=2), b.start(wait_for_a_group, name, size=size):
+    jobs = [a.start(wait_for_a_group, "sized", size=2), b.start(wait_for_a_group, "sized", size=3)]
+    jobs += [a.start(wait_for_a_group, "job"), b.start(wait_for_a_group, "typo")]
+    jobs.append(b.start(wait_for_a_group, "listed", peers=f"{a.address}:9"))
+    for job in jobs:
         job.expect("waiting")
-    assert words in verdict(doctor(a), cause)[cause]
+    found = verdict(doctor(a), "conflicting_settings", "different_names", "job_peer_silent")
+    assert "has size=3 and host0 (this machine) has size=2" in found["conflicting_settings"]
+    assert "'job' on host0 (this machine); 'typo' on host1" in found["different_names"]
+    assert f"{a.address}:9" in found["job_peer_silent"]
 
 
 def test_beside_a_running_job_it_tries_the_job_s_ports_and_leaves_it_alone(lab):

@@ -7,7 +7,6 @@ one machine is n T / (T + S).
 
 import math
 import re
-import statistics
 import time
 
 import numpy as np
@@ -67,24 +66,24 @@ def table(prediction: Event) -> str:
             _ROW.format(row["method"], f"{row['seconds'] * 1e3:,.1f}", f"{row['speedup']:.2f}x")
             for row in prediction["methods"]
         ),
-        f"\nDiLoCo averages once in {LOCAL_STEPS} steps. All methods but plain change the result: check the loss.",
+        f"\nDiLoCo averages once in {LOCAL_STEPS} steps. Only plain is exact: check the loss.",
     ]
     return "\n".join(lines)
 
 
 def averaging_seconds(group: ringlet.Group, method: str, parameters: int) -> float:
-    fixed = _time(group, method, (1, 16, 16))
+    fixed = _times(group, method, (1, 16, 16))[0]
     # Only PowerSGD cares about shapes. This is the width of a transformer that is 64 times as wide as deep.
     width = min(round((parameters * 64 / 12) ** (1 / 3)), math.isqrt(LARGEST_SAMPLE))
     side = width if method == "powersgd" else math.isqrt(SMALLEST_SAMPLE)
     most, count = max(1, min(parameters, LARGEST_SAMPLE) // side**2), 1
-    while (took := _time(group, method, (count, side, side))) < SAMPLE_SECONDS and count < most:
+    while (took := _times(group, method, (count, side, side))[1]) < SAMPLE_SECONDS and count < most:
         count = min(count * 4, most)
     return fixed + max(took - fixed, 0.0) * parameters / (count * side**2)
 
 
-def _time(group: ringlet.Group, method: str, shape: tuple[int, int, int]) -> float:
-    """Seconds on the slowest member for `shape[0]` matrices. All get the same figure."""
+def _times(group: ringlet.Group, method: str, shape: tuple[int, int, int]) -> list[float]:
+    """Three times, sorted, of the slowest member for `shape[0]` matrices. All get the same figures."""
     compression = None if method == "plain" else ringlet.Compression(method)
     values = np.random.default_rng(group.rank).standard_normal(shape, np.float32)
     times = np.zeros(4)
@@ -95,4 +94,4 @@ def _time(group: ringlet.Group, method: str, shape: tuple[int, int, int]) -> flo
         group.all_reduce(matrices, op="mean", compression=compression)
         times[index] = time.perf_counter() - start
     # The first call plans, and allocates.
-    return float(statistics.median(group.all_reduce(times, op="max")[1:]))
+    return sorted(map(float, group.all_reduce(times, op="max")[1:]))

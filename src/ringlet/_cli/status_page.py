@@ -53,7 +53,9 @@ def _job(job: Job) -> RenderableType:
     for title, lines in sections.items():
         for index, line in enumerate(lines):
             details.add_row("" if index else title, line)
-    body: list[RenderableType] = [_members(job), *([Text(), details] if details.row_count else [])]
+    body: list[RenderableType] = [_members(job)]
+    if details.row_count:
+        body += [Text(), details]
     return Group(heading, Padding(Group(*body), (0, 0, 0, 2), expand=False))
 
 

@@ -27,9 +27,10 @@ LOOK_EVERY = 0.5
 # After the last activity, so that another doctor can finish with this one.
 LINGER = 2.0
 # For the checks in progress when the time is up.
-OVERTIME = 15.0
+OVERTIME = 25.0
 MOST_PATHS = 4
 TIMING_ATTEMPTS = 20
+STALLS = "it connects, but data stalls"
 
 
 @dataclass(eq=False)
@@ -47,7 +48,10 @@ class Case:
     trouble: str = ""
     # By the local interface.
     speeds: dict[str, speed.Speed] = field(default_factory=dict)
-    speed_trouble: str = ""
+    # The interfaces, or else its addresses, where a connection opens and data does not get through.
+    stalls: set[str] = field(default_factory=set)
+    # On either machine, so that no link may be timed.
+    job_runs: bool = False
     done: bool = False
 
 
@@ -178,8 +182,11 @@ class Examination:
         except (WrongKey, WrongVersion) as error:
             case.refusal = error
             case.is_open = isinstance(error, WrongKey) and await self._takes_open_key(node)
+        except TimeoutError:
+            # The greeting in clear, which is tiny, got through.
+            case.trouble = STALLS if case.outward else inquiry.MUTE
         except OSError as error:
-            case.trouble = str(error) or inquiry.MUTE
+            case.trouble = str(error)
         finally:
             case.done = True
 
@@ -202,31 +209,42 @@ class Examination:
 
     async def _time_paths(self, case: Case) -> None:
         assert case.outward is not None
-        if self.job_runs_here or (case.report and case.report.group):
+        case.job_runs = self.job_runs_here or bool(case.report and case.report.group)
+        if case.job_runs:
             return
         port = case.node.control_port if case.outward.data else case.node.data_port
         doors = self.finder.doors(case.node, port)
         troubles = await asyncio.gather(*(inquiry.try_doors([door], case.node.tag) for door in doors))
         for door in [door for door, trouble in zip(doors, troubles, strict=True) if not trouble]:
             for _ in range(TIMING_ATTEMPTS):
-                if len(case.speeds) >= MOST_PATHS or await self._time_path(case, door):
+                if (
+                    len(case.speeds) >= MOST_PATHS
+                    or len(case.stalls) > 1
+                    or await self._time_path(case, door)
+                ):
                     break
                 await asyncio.sleep(random.uniform(0.05, 0.4))
 
     async def _time_path(self, case: Case, door: Door) -> bool:
-        """False if the other end is timing a link, and this should be tried again."""
-        async with self._desk.timing:
-            try:
-                with contextlib.closing(await self.finder.open(case.node, [door])) as line:
-                    if (interface := self._interface(line.local_host)) in case.speeds:
-                        return True
+        """False if either end is timing a link, and this should be tried again."""
+        interface = ""
+        try:
+            with contextlib.closing(await self.finder.open(case.node, [door])) as line:
+                if (interface := self._interface(line.local_host)) in case.speeds.keys() | case.stalls:
+                    return True
+                if self._desk.timing.locked():
+                    return False
+                async with self._desk.timing:
                     verdict = await inquiry.ask(line, inquiry.TimeLink(), inquiry.Verdict)
+                    case.job_runs = verdict.answer == "never"
                     if verdict.answer == "yes":
                         case.speeds[interface] = await speed.lead(line)
-                    return verdict.answer != "later"
-            except OSError as error:
-                case.speed_trouble = f"{door}: {str(error) or 'no answer'}"
-                return True
+                return verdict.answer != "later"
+        except OSError as error:
+            # The end that receives nothing gives up first, so the other sees a closed connection.
+            if interface or isinstance(error, TimeoutError):
+                case.stalls.add(interface or door.route.host)
+            return True
 
     def _interface(self, host: str) -> str:
         return next((address.interface for address in self.switchboard.local if address.host == host), host)
@@ -255,4 +273,6 @@ class Examination:
             case inquiry.TryPorts(_, found), _ if case:
                 case.inward = case.inward or found
             case _, speed.Speed() as measured if case:
-                case.speeds[self._interface(measured.local_host)] = measured
+                case.speeds[self._interface(line.local_host)] = measured
+            case _, OSError() if case:
+                case.stalls.add(self._interface(line.local_host))

@@ -135,7 +135,7 @@ class Finder:
         doors = list(doors) or self.doors(node, node.control_port) + self.doors(node, node.data_port)
         async with asyncio.timeout(inquiry.KNOCK_LIMIT):
             answer = await knock(doors, node.tag)
-        line = await (caller or self.switchboard).secure(answer, inquiry.KIND)
+            line = await (caller or self.switchboard).secure(answer, inquiry.KIND)
         if node.card is None:
             self.identify(node, line)
         return line

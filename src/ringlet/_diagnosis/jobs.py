@@ -16,12 +16,21 @@ class _Process(NamedTuple):
     # Of its group, or of those that it is connected to.
     size: int
     only_loopback: bool
+    unanswered: dict[str, str]
 
 
 def judge_jobs(cases: list[Case], *, across_machines: bool) -> Iterator[Finding]:
     processes = sorted(
         (
-            _Process(card.job, case.node.label, report.terms, report.group, len(report.members), not card.ips)
+            _Process(
+                card.job,
+                case.node.label,
+                report.terms,
+                report.group,
+                len(report.members),
+                not card.ips,
+                report.unanswered,
+            )
             for case in cases
             if (card := case.node.card) and (report := case.report) and report.terms
         ),
@@ -33,7 +42,7 @@ def judge_jobs(cases: list[Case], *, across_machines: bool) -> Iterator[Finding]
     explained = set()
     for job in dict.fromkeys(process.job for process in waiting):
         namesakes = [process for process in processes if process.job == job]
-        if finding := _conflict(namesakes) or (_confined(namesakes) if across_machines else None):
+        if finding := _conflict(namesakes) or _own_fault(namesakes, across_machines):
             explained.add(job)
             yield finding
     yield from _unexplained([process for process in waiting if process.job not in explained], processes)
@@ -55,13 +64,16 @@ def _conflict(namesakes: list[_Process]) -> Finding | None:
     return None
 
 
-def _confined(namesakes: list[_Process]) -> Finding | None:
-    for process in namesakes:
-        if process.only_loopback and not process.group:
-            text = f"'{process.job}' on {process.label} is held to loopback, so it meets no other machine."
-            return fault(
-                "jobs", "held_to_loopback", text, "Leave out interface=, and unset RINGLET_INTERFACE."
-            )
+def _own_fault(namesakes: list[_Process], across_machines: bool) -> Finding | None:
+    for process in [process for process in namesakes if not process.group]:
+        who = f"'{process.job}' on {process.label}"
+        if process.only_loopback and across_machines:
+            remedy = "Leave out interface=, and unset RINGLET_INTERFACE."
+            return fault("jobs", "held_to_loopback", f"{who} keeps to loopback, so it meets nobody.", remedy)
+        if process.unanswered and process.size == 1:
+            entry, why = next(iter(process.unanswered.items()))
+            remedy = "Correct its peers= or RINGLET_PEERS, or start the job there."
+            return fault("jobs", "job_peer_silent", f"{who} gets no answer from {entry}: {why}.", remedy)
     return None
 
 

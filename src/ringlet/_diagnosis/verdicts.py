@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 
-from ringlet._diagnosis.examination import Case, Examination
+from msgspec.structs import astuple
+
+from ringlet._diagnosis.examination import STALLS, Case, Examination
 from ringlet._diagnosis.findings import Finding, fault, format_rate, ok
 from ringlet._diagnosis.jobs import judge_jobs
+from ringlet._group.inquiry import Reach
 from ringlet._network.addresses import CONTROL_PORT, CONTROL_PORTS, DATA_PORT
-from ringlet._network.card import WrongVersion
+from ringlet._network.card import Card, WrongVersion
 from ringlet._network.responder import MDNS_PORT
 from ringlet._network.tls import WrongKey
 
 # The nodes of one machine, its jobs first.
 Machine = list[Case]
+
+_SAME_MTU = "The path may drop large packets. Give both machines, and whatever lies between, the same MTU."
 
 
 def judge(seen: Examination) -> list[Finding]:
@@ -78,7 +83,8 @@ def _multicast(seen: Examination, machines: list[Machine], *, met: bool) -> Iter
         yield fault("multicast", "multicast_blocked", text, allow, fatal=fatal)
     elif unheard:
         text = f"No multicast arrives from {', '.join(unheard)}: the network or a firewall drops it."
-        remedy = f"Give jobs an address as well, such as RINGLET_PEERS={machines[0][0].node.address}."
+        listed = ",".join(map(str, seen.finder.entries))
+        remedy = f"Set RINGLET_PEERS={listed} for jobs." if listed else f"So, {by_address}."
         yield fault("multicast", "multicast_dropped", text, remedy, fatal=False)
     elif seen.heard_others:
         yield ok("multicast", "heard from other machines")
@@ -163,12 +169,20 @@ def _ports(seen: Examination, machine: Machine, label: str) -> Iterator[Finding]
     # Beside a job, a doctor has ports that no firewall need allow.
     tried = [case for case in machine if not case.node.doctor] or machine[:1]
     inward = next((case.inward for case in machine if case.inward), None)
-    if trouble := next((case.trouble for case in tried if case.trouble and not case.inward), ""):
+    if trouble := max(
+        (case.trouble for case in tried if case.trouble == STALLS or not case.inward), default=""
+    ):
         text = f"A ringlet process on {label} cannot be asked: {trouble}."
-        yield fault("ports", "no_answer", text, "If it is suspended, resume or end it. Then try again.")
+        if trouble == STALLS:
+            yield fault("ports", "data_stalls", text, _SAME_MTU)
+        else:
+            yield fault("ports", "no_answer", text, "If it is suspended, resume or end it. Then try again.")
         return
     if inward is None:
         yield _unreachable(seen, machine, label)
+        return
+    if finding := _one_way(tried[0], inward, own):
+        yield finding
         return
     healthy = True
     for kind, own_port in ("control", own.control_port), ("data", own.data_port):
@@ -189,6 +203,24 @@ def _ports(seen: Examination, machine: Machine, label: str) -> Iterator[Finding]
         healthy = healthy and not (there or here)
     if healthy:
         yield ok("ports", f"control and data connect both ways with {label}")
+
+
+def _one_way(case: Case, inward: Reach, own: Card) -> Finding | None:
+    if (outward := case.outward) is None:
+        return None
+    if all(astuple(outward)) and not any(astuple(inward)):
+        who, why, ports = case.node.label, outward.control, (case.node.control_port, case.node.data_port)
+    elif all(astuple(inward)) and not any(astuple(outward)):
+        who, why, ports = "This machine", inward.control, (own.control_port, own.data_port)
+    else:
+        return None
+    remedy = (
+        f"Allow incoming TCP ports {ports[0]} and {ports[1]} on it; on WSL2, turn on mirrored networking. "
+        "These two can do without, but two such machines cannot."
+    )
+    return fault(
+        "ports", "dial_out_only", f"{who} can only dial out, from behind NAT or a firewall ({why}).", remedy
+    )
 
 
 def _unreachable(seen: Examination, machine: Machine, label: str) -> Finding:
@@ -216,11 +248,16 @@ def _speed(machine: Machine, label: str) -> Iterator[Finding]:
         name = machine[0].node.name
         rates = f"{format_rate(speed.out)} out, {format_rate(speed.back)} back"
         yield ok("speed", f"{rates}, over {interface} to {name} ({speed.remote_host})")
-    if trouble := next((case.speed_trouble for case in machine if case.speed_trouble), ""):
-        remedy = "Give both machines, and whatever lies between them, the same MTU."
-        yield fault("speed", "data_stalls", f"No data gets to {label}. {trouble}", remedy, fatal=not speeds)
-    elif not speeds and any(case.inward for case in machine):
+    stalled = sorted({interface for case in machine for interface in case.stalls} - speeds.keys())
+    if any(case.trouble == STALLS for case in machine):
+        return  # Already said.
+    if stalled:
+        text = f"Connections open to {label}, but data stalls over {', '.join(stalled)}."
+        yield fault("speed", "data_stalls", text, _SAME_MTU, fatal=not speeds)
+    elif not speeds and any(case.job_runs for case in machine):
         yield ok("speed", f"not measured to {label}, as that would slow a running job")
+    elif not speeds and any(case.inward for case in machine):
+        yield fault("speed", "not_measured", f"The link to {label} was not timed.", "Try again.", fatal=False)
 
 
 def _sentence(text: str) -> str:

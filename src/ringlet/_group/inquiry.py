@@ -93,8 +93,8 @@ class Desk:
         # Held while a link is timed, in either role.
         self.timing = asyncio.Lock()
 
-    async def answer(self, line: Line) -> tuple[Question, speed.Speed | None] | None:
-        """Closes the line. Returns what was asked and measured, unless the asker hung up."""
+    async def answer(self, line: Line) -> tuple[Question, speed.Speed | OSError | None] | None:
+        """Closes the line. Returns the question and how any timing went, unless the asker hung up."""
         with contextlib.suppress(OSError), Stream(line.connection, PATIENCE) as stream:
             question: Question = await stream.receive_value(Question)  # type: ignore[arg-type]
             match question:
@@ -107,7 +107,10 @@ class Desk:
                 case TimeLink():
                     async with self.timing:
                         await stream.send_value(Verdict("yes"))
-                        return question, await speed.follow(line)
+                        try:
+                            return question, await speed.follow(line)
+                        except OSError as error:
+                            return question, error
             return question, None
         return None
 

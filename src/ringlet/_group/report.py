@@ -48,6 +48,8 @@ class Report(Struct, frozen=True):
     # The operation in progress, and the members that hold it up, each with what is known of why.
     operation: str = ""
     waiting_for: dict[str, str] = {}
+    # The entries of `peers` that gave no answer, and why.
+    unanswered: dict[str, str] = {}
     events: tuple[Event, ...] = ()
     metrics: Metrics = Metrics()
     load: Load = Load()
@@ -88,6 +90,7 @@ class Journal:
             steps_per_second=_rate(steps, now),
             operation=f"{current[1].kind} #{current[0]}" if current else "",
             waiting_for=self._waiting_for(runner),
+            unanswered={str(entry): why for entry, why in self._node.scout.unanswered.items() if why},
             events=tuple(Event(now - then, text) for then, text in self._events),
             metrics=metrics,
             load=load,
