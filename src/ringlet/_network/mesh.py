@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 import random
+import resource
 from collections.abc import Callable, Collection
 from enum import IntEnum
 from typing import Protocol
@@ -17,7 +18,7 @@ from ringlet._network import platform
 from ringlet._network.card import Card, WrongVersion, tag_of
 from ringlet._network.control_link import ControlLink
 from ringlet._network.gossip import Goodbye, Introduce, Known, Moved, decode
-from ringlet._network.knock import Door, Unreachable, knock
+from ringlet._network.knock import MAX_ATTEMPTS, Door, Unreachable, knock
 from ringlet._network.peer import Contact, Peer, contact_of
 from ringlet._network.switchboard import HANDSHAKE_TIMEOUT, Line, Switchboard
 from ringlet._network.tasks import Tasks
@@ -30,6 +31,8 @@ MAX_PEERS = 256
 EXPIRY = 30.0
 GOODBYE_WAIT = 0.2
 MOST_DELAYS = 8
+# Sockets for dialling nodes never met. Anyone can announce those, and the program needs descriptors too.
+MOST_BLIND_KNOCKS = 256
 
 
 class Topic(IntEnum):
@@ -55,6 +58,10 @@ class Observer(Protocol):
         """The peers that must never be forgotten."""
 
 
+def _place(tag: str, host: str, port: int) -> tuple[str, str, int]:
+    return tag, host.partition("%")[0], port
+
+
 class Mesh:
     def __init__(
         self, switchboard: Switchboard, observer: Observer, silence: float, trust_refusals: bool
@@ -66,8 +73,12 @@ class Mesh:
         self.dead_after = min(max(silence / 3, 1.0), 5.0)
         self._trust_refusals = trust_refusals
         self.peers: dict[str, Peer] = {}
-        # Nodes not to dial again, by tag: the dead, and those of another job, key or version.
+        # Nodes not to dial again, by tag: the dead, and those of another job.
         self.shunned: dict[str, Peer] = {}
+        # Where another key or version answered: tag, address and port. Anyone can claim a tag, so it is the
+        # place that is not dialled again.
+        self._foreign: dict[tuple[str, str, int], None] = {}
+        self._blind_knocks = 0
         # What is wrong with each node that has another key or version, by address.
         self.strangers: dict[str, str] = {}
         # The names of some hosts that run a job of another name.
@@ -98,13 +109,15 @@ class Mesh:
     def suggest(self, contact: Contact, typed: Door | None = None) -> None:
         if contact.tag == self.switchboard.card.tag or contact.tag in self.shunned or self._closing:
             return
-        peer = self.peers.get(contact.tag) or self._add(contact)
-        if peer is None:
+        peer = self.peers.get(contact.tag)
+        foreign = any(_place(contact.tag, ip, contact.port) in self._foreign for ip in contact.ips)
+        if peer is None and (foreign or (peer := self._add(contact)) is None):
             return
         peer.heard, peer.typed = self._loop.time(), typed or peer.typed
         if peer.link is None:
             ips = tuple(dict.fromkeys(contact.ips + peer.contact.ips))[: max(len(contact.ips), 16)]
-            peer.contact = msgspec.structs.replace(peer.contact, ips=ips)
+            port = peer.contact.port if peer.card or typed else contact.port
+            peer.contact = msgspec.structs.replace(peer.contact, ips=ips, port=port)
             first = typed is not None or self.switchboard.card.tag < peer.tag
             self._pursue(peer, 0.0 if first else 0.3 + 0.05 * len(self.peers))
 
@@ -174,7 +187,7 @@ class Mesh:
                 break
         failures = 0
         while peer.link is None and self.peers.get(peer.tag) is peer:
-            await self._dial(peer)
+            await (self._dial if peer.card or peer.typed else self._dial_blind)(peer)
             if peer.link is not None:
                 return
             failures += 1
@@ -186,6 +199,17 @@ class Mesh:
             pinned = peer.card is not None and peer.card.id in self._observer.members()
             if peer.link is None and not pinned and self._loop.time() - peer.heard > EXPIRY:
                 self._forget(peer)
+
+    async def _dial_blind(self, peer: Peer) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if self._blind_knocks >= (min(MOST_BLIND_KNOCKS, limit // 4) if limit > 0 else MOST_BLIND_KNOCKS):
+            return
+        sockets = min(len(peer.control_doors(self.switchboard)), MAX_ATTEMPTS)
+        self._blind_knocks += sockets
+        try:
+            await self._dial(peer)
+        finally:
+            self._blind_knocks -= sockets
 
     async def _dial(self, peer: Peer) -> None:
         def accepted(door: Door) -> None:
@@ -204,7 +228,10 @@ class Mesh:
             if peer.card is None:
                 peer.address = answer.door.route.host
                 self._note_stranger(peer.address, error, peer.label)
-                self._shun(peer)
+                self._foreign[_place(peer.tag, peer.address, answer.door.port)] = None
+                if len(self._foreign) > MAX_PEERS:
+                    del self._foreign[next(iter(self._foreign))]
+                self._forget(peer)
         except OSError as error:
             peer.trouble = str(error) or "the handshake timed out"
             if isinstance(error, Unreachable) and error.refused(proven) and peer.link is None:
@@ -282,7 +309,9 @@ class Mesh:
             case Known(contacts):
                 for contact in contacts[:MAX_PEERS]:
                     self.suggest(contact)
-            case Introduce(target):
+            case Introduce(target) if target in self.peers:
+                peer.cannot_dial = {tag: at for tag, at in peer.cannot_dial.items() if tag in self.peers}
+                peer.cannot_dial[target] = self._loop.time()
                 self.send([target], Topic.MESH, Known([peer.introduction()]))
             case Moved(contact, interfaces) if contact.tag == peer.tag:
                 peer.contact, peer.interfaces = contact, interfaces
