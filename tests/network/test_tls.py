@@ -58,6 +58,15 @@ def test_both_ends_learn_the_other_and_nothing_is_read_ahead(size):
     assert served[0].receive_secret == dialled[0].send_secret
 
 
+def test_the_secrets_are_never_shown_and_serve_one_pair_of_ciphers():
+    a, b = connected()
+    connection = together(end(a, SERVER, True), end(b, CLIENT, False))[0][0]
+    assert not any(repr(s) in repr(connection) for s in (connection.send_secret, connection.receive_secret))
+    connection.ciphers()
+    with pytest.raises(RuntimeError, match="only once"):
+        connection.ciphers()
+
+
 def test_another_key_is_named_at_both_ends():
     a, b = connected()
     assert [type(e) for e in together(end(a, SERVER, True), end(b, STRANGER, False))] == [WrongKey] * 2

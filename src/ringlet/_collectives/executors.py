@@ -27,7 +27,7 @@ class NativeExecutor:
     def link(self, rank: int, connection: Connection) -> None:
         if (descriptor := connection.sock.fileno()) < 0:
             raise LinkBroken(rank, "the connection was closed")
-        secrets = connection.send_secret, connection.receive_secret
+        secrets = connection.take_secrets()
         self._connections.append(connection)
         keys = [partial(records.record_key, secret) for secret in secrets]
         self._add_link(rank, descriptor, connection.ocb, *keys)
