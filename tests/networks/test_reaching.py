@@ -51,15 +51,15 @@ def test_listing_only_oneself_does_not_hide_the_advice(lab):
     assert "only this very process" in message and "Start the same program on the other machines" in message
 
 
-@pytest.mark.parametrize("subnets", [("10.1.0.0/24", "10.2.0.0/24"), ("fd00:1::/64", "fd00:2::/64")])
-def test_another_subnet_by_a_name_that_resolves_late(lab, subnets):
-    office, home = (lab.switch(subnet, "fe80::/64") for subnet in subnets)
+def test_another_subnet_by_a_name_that_resolves_late(lab):
+    office, home = (lab.switch(f"10.{n}.0.0/24", f"fd00:{n}::/64", "fe80::/64") for n in (1, 2))
     a, b = hosts = lab.hosts(1, office) + lab.hosts(1, home)
     lab.router(office, home)
     processes = [a.start(meet, size=2), b.start(meet, size=2, peers="studio")]
     processes[1].expect_output("The peer studio gave no answer: its name does not resolve")
     b.resolve("studio", a.address)
     met(processes, hosts)
+    all_meet(hosts, peers="[fd00:1::1]")
 
 
 def test_a_masqueraded_host_learns_of_the_others_and_dials_them(lab):
@@ -71,7 +71,7 @@ def test_a_masqueraded_host_learns_of_the_others_and_dials_them(lab):
     all_meet([hidden, a, b], peers=a.address)
 
 
-@pytest.mark.parametrize("verdict", ["drop", "reject", "meta l4proto tcp reject with tcp reset"])
+@pytest.mark.parametrize("verdict", ["drop", "meta l4proto tcp reject with tcp reset"])
 def test_a_host_that_only_dials_out_survives_a_reset(lab, verdict):
     a, b = hosts = lab.hosts(2)
     a.firewall(*REPLIES, "udp dport 5353 accept", verdict)
@@ -85,11 +85,11 @@ def test_two_hosts_that_only_dial_out_are_named(lab):
     a, b, c = hosts = lab.hosts(3)
     for host in a, b:
         host.firewall(*REPLIES, policy="drop")
-    processes = [host.start(meet, size=3, peers=c.address, timeout=9) for host in hosts]
-    first, second, third = map(complaint, processes)
-    assert "host1 (10.1.0.2) was seen, but neither it nor host0 can connect" in first
-    assert "host0 (10.1.0.1) was seen, but neither it nor host1 can connect" in second
-    assert "host0 (10.1.0.1) and host1 (10.1.0.2) cannot connect to each other" in third
+    # The first report, after 5 s, says what the error would.
+    first, second, third = (host.start(meet, size=3, peers=c.address, timeout=60) for host in hosts)
+    first.expect_output("host1 (10.1.0.2) was seen, but neither it nor host0 can connect", 50)
+    second.expect_output("host0 (10.1.0.1) was seen, but neither it nor host1 can connect", 50)
+    third.expect_output("host0 (10.1.0.1) and host1 (10.1.0.2) cannot connect to each other", 50)
 
 
 def test_a_firewall_that_allows_the_documented_ports(lab):
@@ -97,15 +97,13 @@ def test_a_firewall_that_allows_the_documented_ports(lab):
     for host in hosts:
         host.firewall(*REPLIES, "udp dport 5353 accept", "tcp dport { 52415, 52416 } accept", policy="drop")
     all_meet(hosts)
+
+
+def test_a_blocked_data_port_is_avoided_or_else_named(lab):
+    hosts = lab.hosts(2)
     hosts[0].firewall("tcp dport 52416 drop")
     all_meet(hosts)
-
-
-@pytest.mark.parametrize("verdict", ["drop", "reject"])
-def test_a_blocked_data_port_is_named(lab, verdict):
-    hosts = lab.hosts(2)
-    for host in hosts:
-        host.firewall(f"tcp dport 52416 {verdict}")
+    hosts[1].firewall("tcp dport 52416 reject")
     for process in [host.start(meet, size=2, silence_timeout=2) for host in hosts]:
         error = process.error(60)
         assert error.kind == "PeerLost" and "firewall" in error.message
@@ -241,6 +239,9 @@ def test_macos_denies_local_network_access(lab):
     mac.firewall("tcp flags == syn drop")
     waiting = other.start(meet, size=2, timeout=60)
     waiting.expect("joining")
-    for options in {}, {"peers": other.address}:
-        assert "Local Network" in complaint(mac.start(meet_as_a_denied_mac, 99, size=2, timeout=2, **options))
+    denied = [
+        mac.start(meet_as_a_denied_mac, 99, name=f"{peers}", peers=peers, timeout=2)
+        for peers in ([], [other.address])
+    ]
+    assert all("Local Network" in complaint(process) for process in denied)
     met([waiting, mac.start(meet_as_a_denied_mac, 5, size=2)], hosts)

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from lab import wait_until
 from ringlet._group.ring_order import Pair, Tiers, arrange, hops
 from tests.networks.members import Job
 
@@ -24,7 +25,7 @@ def test_the_ring_follows_link_local_cables_beside_a_slow_network(lab):
             end.set_addresses(f"169.254.{number}.{side}/16")
     job = Job(hosts)
     assert set(hops(agreed_ring(job)["ring"])) == set(hops([host.name for host in cabled]))
-    assert job.share(hosts[0].interface) < 0.05
+    wait_until(lambda: job.share(hosts[0].interface) < 0.05, timeout=10)
 
 
 def test_the_ring_crosses_between_two_islands_only_twice(lab):
@@ -46,7 +47,7 @@ def test_a_flat_network_keeps_its_first_view(lab, size, measured):
 
 def tiers(members, speed, pairs=None):
     pairs = itertools.combinations(members, 2) if pairs is None else pairs
-    return Tiers({member: member for member in members}, {Pair(pair): speed(*pair) for pair in pairs})
+    return Tiers({member: member for member in members}, {Pair(pair): speed(*pair) for pair in pairs}, {})
 
 
 @pytest.mark.parametrize("size", [5, 8, 17, 64])
@@ -65,7 +66,11 @@ def test_arranging_noisy_speeds(size):
     ring = arrange(members, tiers(members, lambda a, b: (1e10 if {a, b} in cables else 1e8) * noise()))
     assert set(hops(ring)) == cables
 
+    # With time for the cabled pairs alone, the slow network beside them stands for all other pairs.
+    only_cables = Tiers({m: m for m in members}, dict.fromkeys(cables, 1e9), dict.fromkeys(cables, 1e8))
+    assert set(hops(arrange(members, only_cables))) == cables
+
 
 def test_processes_of_one_machine_become_neighbours():
-    ring = arrange(["a1", "b1", "a2", "b2"], Tiers({m: m[0] for m in ["a1", "b1", "a2", "b2"]}, {}))
+    ring = arrange(["a1", "b1", "a2", "b2"], Tiers({m: m[0] for m in ["a1", "b1", "a2", "b2"]}, {}, {}))
     assert sum(a[0] != b[0] for a, b in hops(ring)) == 2

@@ -1,6 +1,7 @@
 """Waiting for a group, and saying what stands in the way."""
 
 import errno
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -17,6 +18,8 @@ log = logging.getLogger("ringlet")
 REPORT_AFTER = 5.0
 REPORT_EVERY = 30.0
 MOST_NOTES = 12
+# A little longer than a node takes to ask for an introduction again.
+COMPLAINT_LIFE = 12.0
 
 
 def wait_and_explain(
@@ -115,9 +118,8 @@ def _survey_peers(node: Node) -> tuple[list[str], list[str]]:
             usable.append(peer.card.id)
             if status.terms is None:
                 notes[f"{peer.label} is connected, but is not looking for a group"] = None
-    if core.founding:
-        for member, missing in core.founding.unlinked.items():
-            notes[f"{name(member)} and {core.context.names(missing)} cannot connect to each other"] = None
+    for pair in _cut_off(node):
+        notes[f"{' and '.join(sorted(map(name, pair)))} cannot connect to each other"] = None
     if core.candidacy and core.candidacy.target:
         if unreached := core.candidacy.unreached():
             notes[f"The group is running, but this process cannot reach {core.context.names(unreached)}"] = (
@@ -126,6 +128,21 @@ def _survey_peers(node: Node) -> tuple[list[str], list[str]]:
         else:
             notes["The group is running, and admits newcomers only between the steps of `group.steps`"] = None
     return usable, list(notes)
+
+
+def _cut_off(node: Node) -> list[tuple[str, str]]:
+    """Pairs of peers that have told a founder so, or that both keep asking to be introduced."""
+    unlinked = node.core.founding.unlinked if node.core.founding else {}
+    pairs = [(member, other) for member, missing in unlinked.items() for other in missing]
+    since = node.thread.loop.time() - COMPLAINT_LIFE
+    for a, b in itertools.combinations(node.mesh.linked(), 2):
+        if (
+            a.card
+            and b.card
+            and min(a.cannot_dial.get(b.tag, since), b.cannot_dial.get(a.tag, since)) > since
+        ):
+            pairs.append((a.card.id, b.card.id))
+    return pairs
 
 
 def _why_nobody_else(node: Node, *, alone: bool) -> list[str]:

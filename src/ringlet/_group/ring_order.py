@@ -23,25 +23,35 @@ def hops(ring: Sequence[str]) -> list[Pair]:
 
 
 class Tiers:
-    """`machines` names each member's machine, and `speeds` has the pairs of machines that were measured."""
+    """`machines` names each member's machine, and `speeds` has the pairs of machines that were measured.
 
-    def __init__(self, machines: Mapping[str, str], speeds: Mapping[Pair, float]) -> None:
+    A direct cable says nothing about other pairs. Those are inferred from `fallbacks` where there are any.
+    """
+
+    def __init__(
+        self, machines: Mapping[str, str], speeds: Mapping[Pair, float], fallbacks: Mapping[Pair, float]
+    ) -> None:
         self._machines = machines
-        falling = sorted({min(speed, CEILING) for speed in speeds.values()}, reverse=True)
-        gaps = (faster > GAP * slower for faster, slower in itertools.pairwise(falling))
+        shared = {**speeds, **fallbacks}
+        falling = sorted({*speeds.values(), *shared.values()}, reverse=True)
+        gaps = (min(faster, CEILING) > GAP * slower for faster, slower in itertools.pairwise(falling))
         tiers = dict(zip(falling, itertools.accumulate(gaps, initial=1), strict=False))
         self.slowest = max(tiers.values(), default=1)
-        self._usual = statistics.median_low([tiers[min(speed, CEILING)] for speed in speeds.values()] or [1])
-        self._measured: dict[str, dict[str, int]] = {machine: {} for machine in machines.values()}
-        for (a, b), speed in speeds.items():
-            self._measured[a][b] = self._measured[b][a] = tiers[min(speed, CEILING)]
+        self._usual = statistics.median_low([tiers[speed] for speed in shared.values()] or [1])
+        self._measured = {pair: tiers[speed] for pair, speed in speeds.items()}
+        self._shared: dict[str, dict[str, int]] = {machine: {} for machine in machines.values()}
+        for (a, b), speed in shared.items():
+            self._shared[a][b] = self._shared[b][a] = tiers[speed]
+
+    def is_measured(self, one: str, other: str) -> bool:
+        return Pair((self._machines[one], self._machines[other])) in self._measured
 
     def of(self, one: str, other: str) -> int:
         """0 within a machine, and 1 for the fastest links. An unmeasured one is judged by a third machine."""
         a, b = self._machines[one], self._machines[other]
-        ours, theirs = self._measured[a], self._measured[b]
-        if a == b or b in ours:
-            return ours.get(b, 0)
+        if a == b or self.is_measured(one, other):
+            return self._measured.get(Pair((a, b)), 0)
+        ours, theirs = self._shared[a], self._shared[b]
         return min((max(ours[c], theirs[c]) for c in ours.keys() & theirs.keys()), default=self._usual)
 
 

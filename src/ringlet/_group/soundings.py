@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Callable, Collection, Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ringlet._group.node import Node
 from ringlet._membership.membership import Membership
@@ -31,6 +32,8 @@ class Path(Struct, frozen=True, array_like=True):
     addresses: tuple[str, str]
     interfaces: tuple[str, str]
     bits_per_second: int | None = None
+    # Of the slowest alternative, which is more likely than a cable to be on a network that others share.
+    fallback: int | None = None
 
 
 class Soundings:
@@ -82,7 +85,7 @@ class Soundings:
         for member, paths in self._paths.items():
             speed = paths.best() if paths.peer.preferred else self._speeds.get(member)
             if path := describe(self._node, paths.peer, speed):
-                found.append(path)
+                found.append(replace(path, fallback=paths.slowest()))
         return found
 
     async def watch(self, changed: Callable[[], None]) -> None:

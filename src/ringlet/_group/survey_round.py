@@ -45,16 +45,13 @@ class Findings(Struct, tag=True):
 
 
 def tiers_of(machines: Mapping[str, str], paths: Iterable[Path]) -> Tiers:
-    return Tiers(machines, _speeds(machines, paths))
-
-
-def _speeds(machines: Mapping[str, str], paths: Iterable[Path]) -> dict[Pair, float]:
     speeds: dict[Pair, float] = {}
+    fallbacks: dict[Pair, float] = {}
     for path in paths:
         pair = Pair(machines.get(member, "") for member in path.members)
-        if path.bits_per_second and len(pair) == 2 and "" not in pair:
-            speeds[pair] = max(speeds.get(pair, 0), path.bits_per_second)
-    return speeds
+        if len(pair) == 2 and "" not in pair and (bits := path.bits_per_second or 0) > speeds.get(pair, 0):
+            speeds[pair], fallbacks[pair] = bits, path.fallback or bits
+    return Tiers(machines, speeds, fallbacks)
 
 
 class Round:
@@ -111,14 +108,13 @@ class Round:
         count = len(rest)
         centres: list[str] = []
         while count >= FEWEST_TO_ARRANGE and rest and time.monotonic() < self._deadline:
-            speeds = _speeds(self._machines, self.paths)
-            tiers = Tiers(self._machines, speeds)
+            tiers = tiers_of(self._machines, self.paths)
             if count > MOST_TO_MEASURE_ALL and len(centres) == 2 and tiers.slowest == 1:
                 return
             centres.append(max(rest, key=lambda m: min((tiers.of(m, c) for c in centres), default=0)))
             rest.remove(centre := centres[-1])
             for other in rest:
-                if Pair((self._machines[centre], self._machines[other])) not in speeds:
+                if not tiers.is_measured(centre, other):
                     await self._probe_pair(centre, other)
 
     async def _confirm(self) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from typing import NamedTuple
 
 from ringlet._network import speed
@@ -91,6 +92,9 @@ class Paths:
     def best(self) -> Speed | None:
         return self._speeds.get(self.peer.preferred) if self.peer.preferred else None
 
+    def slowest(self) -> int | None:
+        return min(filter(None, map(self._bits, self._paths())), default=None)
+
     def is_detour(self, line: Line) -> bool:
         """Whether a link would be much better off on the preferred route."""
         best, route = self.best(), line.route
@@ -99,9 +103,7 @@ class Paths:
         if route is None:
             # The peer dialled it, so all that is known is whether it could have chosen badly.
             same = (line.local_host, line.remote_host) == (best.local_host, best.remote_host)
-            return not same and best.slower > MARGIN * min(
-                map(self._bits, self._paths()), default=best.slower
-            )
+            return not same and best.slower > MARGIN * (self.slowest() or best.slower)
         if route not in self._ends:
             return False
         twins = (
@@ -138,11 +140,11 @@ class Paths:
         return works
 
     async def measure(self) -> None:
-        """Measure the paths that are new, and give the runner-up a second chance if it came close."""
+        """Measure the new paths, and the runner-up again if noise may explain the gap."""
         for route in self.unmeasured():
             await self._measure(route)
         ranking = sorted(self._paths(), key=self._bits, reverse=True)
-        if len(ranking) > 1 and self._bits(ranking[0]) < 3 * self._bits(ranking[1]):
+        if len(ranking) > 1 and 1.1 < self._bits(ranking[0]) / max(self._bits(ranking[1]), 1) < 3:
             await self._measure(ranking[1])
         self.choose()
 
@@ -173,10 +175,10 @@ class Paths:
         for route in alive:
             if not any(self._alike(path, self._ends[route]) for path in paths):
                 paths.append(route)
-        if len({self._ends[path].ours for path in paths}) < len(paths):
-            # Several of its interfaces are on one network, where Linux answers ARP for each on all of them.
-            # Only an IPv6 address is then sure to lead to its own.
-            paths += [route for route in alive if ":" in route.host and route not in paths]
+        # Where several of its interfaces are on one network, Linux answers ARP for each on all of them.
+        # Only an IPv6 address is then sure to lead to its own.
+        ours = Counter(self._ends[path].ours for path in paths)
+        paths += [r for r in alive if ":" in r.host and ours[self._ends[r].ours] > 1 and r not in paths]
         return paths[:MAX_PATHS]
 
     async def _measure(self, route: Route, both: bool = True) -> None:

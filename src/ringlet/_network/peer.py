@@ -50,6 +50,8 @@ class Peer:
     address: str = ""
     # Why the last dial failed.
     trouble: str = ""
+    # When it last said that it cannot dial each of the other peers, by their tags.
+    cannot_dial: dict[str, float] = field(default_factory=dict)
     dialling: asyncio.Task[None] | None = None
 
     @property
