@@ -85,6 +85,7 @@ class DiLoCo:
         self._compression = twin(compression)
         self._shares: dict[str, int] = {}
         self._same_start = False
+        self._position = 0
         self._restart(start)
 
     @property

@@ -131,9 +131,8 @@ class _Pass:
 
     def run(self, loss: torch.Tensor | None) -> None:
         if loss is not None:
-            hooks = [
-                parameter.register_post_accumulate_grad_hook(self._ready) for parameter in self.parameters
-            ]
+            parameters: list[Any] = self.parameters
+            hooks = [parameter.register_post_accumulate_grad_hook(self._ready) for parameter in parameters]
             try:
                 torch.autograd.backward(loss)
             finally:

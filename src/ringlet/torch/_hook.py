@@ -1,7 +1,10 @@
 """Compression as a comm hook of DistributedDataParallel."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from ringlet._collectives.compression import Compression
@@ -27,7 +30,7 @@ def compress(
         )
     if twin(compression) is None:
         raise TypeError("compression must be a ringlet.Compression, not None.")
-    processes = model.process_group
+    processes: Any = model.process_group
     if group is None and not isinstance(processes, ProcessGroupRinglet):
         raise ValueError(
             f"This model runs on the {dist.get_backend(processes)} backend, which cannot carry ringlet's "
@@ -44,7 +47,7 @@ class _Buckets:
         self._known: dict[int, tuple[list[int], Compression | None]] = {}
         self._steps = 0
 
-    def average(self, bucket: dist.GradBucket) -> Work:
+    def average(self, bucket: GradBucket) -> Work:
         # These views of the bucket have the parameters' shapes, which PowerSGD needs.
         gradients, compression = bucket.gradients(), self._compression_of(bucket)
         self._steps += bucket.is_last()
@@ -58,7 +61,7 @@ class _Buckets:
         future.add_done_callback(lambda done: work.complete(done.exception()))
         return work
 
-    def _compression_of(self, bucket: dist.GradBucket) -> Compression | None:
+    def _compression_of(self, bucket: GradBucket) -> Compression | None:
         """DDP regroups the parameters after one step, or two with a static graph. Feedback would be lost."""
         if self._steps < 2:
             return None
@@ -69,7 +72,7 @@ class _Buckets:
         return known[1]
 
 
-def _hook(state: _Buckets, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def _hook(state: _Buckets, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     future: torch.futures.Future[torch.Tensor]
     future = state.average(bucket).get_future().then(lambda done: done.wait()[0])
     return future

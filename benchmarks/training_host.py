@@ -1,0 +1,178 @@
+"""What a host of `benchmarks.training` runs. All methods share the model, optimiser, schedule and text."""
+
+import contextlib
+import itertools
+import math
+import time
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+import ringlet
+import ringlet.torch
+from benchmarks.training_methods import BATCH, METHODS, TOKENS
+from examples.gpt import GPT, read_text, windows_of
+from lab import listen, report
+
+HELD_OUT = 128  # One window in this many is for validation.
+WARM_UP = 0.05
+
+
+def load(text, device):
+    windows = windows_of(read_text(text)).to(device)
+    held_out = torch.arange(len(windows)) % HELD_OUT == 0
+    return windows[~held_out], windows[held_out]
+
+
+class Training:
+    """One run. `progress` trains, and yields the tokens that all hosts have seen after each step or round."""
+
+    def __init__(self, name, settings, *, data, steps, seed, rank, group_name):
+        """`steps` counts those of two hosts. One host takes twice as many, for the same tokens."""
+        method = METHODS[name]
+        self._windows, self._validation = data
+        self._steps, self._seed, self._rank = steps * 2 // method.hosts, seed, rank
+        self._on_gpu = self._windows.is_cuda
+        options = method.options | settings
+        self._lr, self._balanced = options.pop("lr"), options.pop("balanced", False)
+        if "compression" in options:
+            options["compression"] = ringlet.Compression(**options["compression"])
+        torch.manual_seed(seed)
+        self._model = GPT().to(self._windows.device)
+        if self._on_gpu:
+            # Runs share the GPU, and one that launched each small kernel by itself would keep it idle.
+            torch.backends.cuda.matmul.allow_tf32 = True
+            torch.cuda.make_graphed_callables(self._model, (self._windows[:BATCH].clone(),))
+        self._optimizer = torch.optim.AdamW(
+            self._model.parameters(), self._lr, betas=(0.9, 0.95), weight_decay=0.1, fused=True
+        )
+        self.group = None
+        if method.kind in ("averager", "diloco"):
+            self.group = ringlet.join(group_name, size=2, timeout=120)
+        self.progress = getattr(self, f"_{method.kind}")(**options)
+
+    def validation_loss(self):
+        self._model.eval()
+        with torch.no_grad():
+            batches = self._validation.split(1024 if self._on_gpu else BATCH)
+            total = sum(self._model(batch).item() * len(batch) for batch in batches)
+        self._model.train()
+        return total / len(self._validation)
+
+    def _update(self, optimizer, done):
+        """`done` is the fraction of the run that this update completes."""
+        factor = min(done / WARM_UP, 0.02 + 0.98 * (1 - done) / (1 - WARM_UP))
+        optimizer.param_groups[0]["lr"] = self._lr * factor
+        torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def _alone(self, model=None, hosts=1):
+        shuffler = torch.Generator().manual_seed(self._seed)
+        passes = math.ceil(self._steps * hosts * BATCH / len(self._windows))
+        order = torch.cat([torch.randperm(len(self._windows), generator=shuffler) for _ in range(passes)])
+        batches = order.to(self._windows.device).split(BATCH)[self._rank % hosts :: hosts]
+        for step, batch in enumerate(batches[: self._steps], 1):
+            (model or self._model)(self._windows[batch]).backward()
+            self._update(self._optimizer, step / self._steps)
+            yield step * hosts * TOKENS
+
+    def _ddp(self, rank=None):
+        # With several buckets, the hook's chained all-reduces can start in different orders on Gloo.
+        cap = 100 if rank or self._on_gpu else 2
+        model = torch.nn.parallel.DistributedDataParallel(
+            self._model, bucket_cap_mb=cap, gradient_as_bucket_view=True
+        )
+        if rank:
+            state = powerSGD_hook.PowerSGDState(
+                None, rank, start_powerSGD_iter=2, batch_tensors_with_same_shape=True
+            )
+            model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        return self._alone(model, hosts=2)
+
+    def _averager(self, compression):
+        # A graph yields all gradients at once, so on the GPU small buckets would only add waits.
+        buckets = {"bucket_bytes": 100 << 20} if self._on_gpu else {}
+        averager = ringlet.torch.Averager(self._model, self.group, compression=compression, **buckets)
+
+        def train(windows, done):
+            averager.backward(self._model(windows), weight=len(windows))
+            self._update(self._optimizer, (done + 1) / self._steps)
+
+        return self._in_steps(train)
+
+    def _diloco(self, **options):
+        optimizer = ringlet.torch.DiLoCo(self._optimizer, self.group, **options)
+
+        def train(windows, done):
+            batches = windows.split(BATCH)
+            for index, batch in enumerate(batches, 1):
+                self._model(batch).backward()
+                self._update(optimizer, (done + length * index / len(batches)) / self._steps)
+            if done + length >= self._steps:
+                optimizer.synchronize()
+
+        length = options["local_steps"]
+        return self._in_steps(train, optimizer, length)
+
+    def _in_steps(self, train, diloco=None, length=1):
+        if self._steps % length:
+            raise ValueError(f"{self._steps} steps are not a whole number of rounds of {length}")
+        sampler = ringlet.Sampler(len(self._windows), length * BATCH, seed=self._seed)
+        state = {"model": self._model, "optimizer": diloco or self._optimizer, "sampler": sampler}
+        if self._balanced:
+            state["balancer"] = ringlet.Balancer(self.group, sampler=sampler, diloco=diloco)
+        # A step ends only when the next is asked for, and the balancer must not take a pause for work.
+        for step in self.group.steps(self._steps // length, state):
+            if step.index:
+                paused = time.perf_counter()
+                yield step.index * length * 2 * TOKENS
+                if self._balanced:
+                    state["balancer"]._began += time.perf_counter() - paused
+            train(self._windows[torch.from_numpy(sampler.batch())], step.index * length)
+        yield self._steps * 2 * TOKENS
+
+
+def learn(name, settings, *, points, **setup):
+    """Rows of tokens, validation loss and seconds. The clock stands still for validation."""
+    training = Training(name, settings, **setup)
+    total, curve, seconds = setup["steps"] * 2 * TOKENS, [], 0.0
+    with training.group or contextlib.nullcontext():
+        resumed = time.perf_counter()
+        for before, tokens in itertools.pairwise(itertools.chain([0], training.progress)):
+            if tokens * points // total > before * points // total:
+                seconds += time.perf_counter() - resumed
+                curve.append([tokens, round(training.validation_loss(), 4), round(seconds, 2)])
+                resumed = time.perf_counter()
+    return curve
+
+
+def start_gloo(store, rank):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+
+
+def run_curves(rank, store, text, device):
+    """Carry out the runs that the parent names, until it names None."""
+    start_gloo(store, rank)
+    data = load(text, device)
+    while (order := listen(timeout=24 * 3600)) is not None:
+        report("curve", learn(**order, data=data, rank=rank))
+
+
+def run_turns(rank, store, text, entries):
+    """Keep a run of each entry open, and time as many more steps of one as the parent asks for."""
+    start_gloo(store, rank)
+    setup = {"data": load(text, "cpu"), "steps": 10_000, "seed": 0, "rank": rank}
+    with contextlib.ExitStack() as stack:
+        runs, seen = [], [0] * len(entries)
+        for index, (name, settings) in enumerate(entries):
+            runs.append(Training(name, settings, group_name=f"entry-{index}", **setup))
+            stack.enter_context(runs[-1].group or contextlib.nullcontext())
+        while (order := listen(timeout=3600)) is not None:
+            index, count, ranks = order
+            dist.barrier()
+            started, before = time.perf_counter(), seen[index]
+            if rank in ranks:
+                *_, seen[index] = itertools.islice(runs[index].progress, count)
+            report("turn", [seen[index] - before, time.perf_counter() - started])
