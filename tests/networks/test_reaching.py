@@ -7,6 +7,7 @@ import time
 import pytest
 
 from lab import listen, report
+from ringlet._group import formation
 from ringlet._network import platform
 from tests.networks.members import Job, all_meet, meet, met
 
@@ -18,6 +19,12 @@ def complaint(process):
     error = process.error(60)
     assert error.kind == "JoinTimeout"
     return error.message
+
+
+def meet_and_report_often(**options):
+    """The reports of a wait say what its error would."""
+    formation.REPORT_AFTER = formation.REPORT_EVERY = 0.5
+    return meet(timeout=60, **options)
 
 
 def test_without_multicast_one_address_leads_to_everyone(lab):
@@ -55,7 +62,7 @@ def test_another_subnet_by_a_name_that_resolves_late(lab):
     office, home = (lab.switch(f"10.{n}.0.0/24", f"fd00:{n}::/64", "fe80::/64") for n in (1, 2))
     a, b = hosts = lab.hosts(1, office) + lab.hosts(1, home)
     lab.router(office, home)
-    processes = [a.start(meet, size=2), b.start(meet, size=2, peers="studio")]
+    processes = [a.start(meet, size=2), b.start(meet_and_report_often, size=2, peers="studio")]
     processes[1].expect_output("The peer studio gave no answer: its name does not resolve")
     b.resolve("studio", a.address)
     met(processes, hosts)
@@ -85,8 +92,7 @@ def test_two_hosts_that_only_dial_out_are_named(lab):
     a, b, c = hosts = lab.hosts(3)
     for host in a, b:
         host.firewall(*REPLIES, policy="drop")
-    # The first report, after 5 s, says what the error would.
-    first, second, third = (host.start(meet, size=3, peers=c.address, timeout=60) for host in hosts)
+    first, second, third = (host.start(meet_and_report_often, size=3, peers=c.address) for host in hosts)
     first.expect_output("host1 (10.1.0.2) was seen, but neither it nor host0 can connect", 50)
     second.expect_output("host0 (10.1.0.1) was seen, but neither it nor host1 can connect", 50)
     third.expect_output("host0 (10.1.0.1) and host1 (10.1.0.2) cannot connect to each other", 50)
@@ -163,7 +169,7 @@ def test_a_path_that_silently_drops_large_packets(lab, mtu, passed):
 def test_the_network_comes_up_late(lab):
     hosts = lab.host(), lab.host()
     ends = [lab.plug(host, lab.lan, addresses=[]) for host in hosts]
-    processes = [host.start(meet, size=2) for host in hosts]
+    processes = [host.start(meet_and_report_often, size=2) for host in hosts]
     for process in processes:
         process.expect_output("Only the loopback interface is in use")
     for number, end in enumerate(ends, 1):
