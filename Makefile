@@ -3,7 +3,7 @@
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 # More workers than cores, as most tests wait on timers.
-WORKERS ?= 3
+WORKERS ?= 4
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -16,7 +16,9 @@ C_SOURCES := $(shell find src -name '*.[ch]')
 demo: $(VENV)/.demo $(VENV)/.extension
 	$(BIN)/ringlet demo $(ARGS)
 
+# The tests start hundreds of processes, which would each compile the source if Python may not cache it.
 test: $(VENV)/.dev $(VENV)/.extension
+	$(BIN)/python -m compileall -q src lab tests
 	$(BIN)/python -m lab.models
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
