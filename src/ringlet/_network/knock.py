@@ -46,6 +46,10 @@ class SomeoneElse(ConnectionRefusedError):
     """Another ringlet node listens there."""
 
 
+class _NoAnswer(TimeoutError):
+    """The kernel took the connection, and the process said nothing."""
+
+
 class Unreachable(ConnectionError):
     def __init__(self, failures: dict[Door, OSError]) -> None:
         self.failures = failures
@@ -55,7 +59,10 @@ class Unreachable(ConnectionError):
         super().__init__(". ".join([text, *(hint.rstrip(".") for hint in hints)]))
 
     def refused(self, doors: Collection[Door]) -> bool:
-        return any(isinstance(self.failures.get(door), ConnectionRefusedError) for door in doors)
+        """Whether one of `doors` refused, and none has a listener that was merely slow to answer."""
+        errors = [self.failures.get(door) for door in doors]
+        slow = any(isinstance(error, _NoAnswer) for error in errors)
+        return not slow and any(isinstance(error, ConnectionRefusedError) for error in errors)
 
 
 def _describe(error: OSError) -> str:
@@ -79,16 +86,25 @@ async def knock(
     waiting = list(doors)
     attempts: dict[asyncio.Task[Answer], Door] = {}
     failures: dict[Door, OSError] = {}
+    accepted: set[Door] = set()
+
+    def note(door: Door) -> None:
+        accepted.add(door)
+        on_accepted(door)
+
+    def settled() -> bool:
+        listening = any(door in accepted and door not in failures for door in proven)
+        return not listening and Unreachable(failures).refused(proven)
+
     try:
         while waiting or attempts:
             batch = waiting[: MAX_ATTEMPTS - len(attempts)] if attempts or failures else waiting[:1]
             for door in batch:
-                attempts[asyncio.create_task(_knock(door, tag, on_accepted, door in narrow))] = door
+                attempts[asyncio.create_task(_knock(door, tag, note, door in narrow))] = door
             waiting = waiting[len(batch) :]
-            refused = any(isinstance(failures.get(door), ConnectionRefusedError) for door in proven)
-            patience = head_start if waiting else REFUSAL_GRACE if refused else None
+            patience = head_start if waiting else REFUSAL_GRACE if settled() else None
             done, _ = await asyncio.wait(attempts, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-            if refused and not (done or waiting):
+            if not (done or waiting) and settled():
                 break
             for attempt in [attempt for attempt in attempts if attempt in done]:
                 door = attempts.pop(attempt)
@@ -118,9 +134,12 @@ async def _knock(door: Door, tag: str | None, on_accepted: Callable[[Door], None
             # TCP connects a socket to itself when it is given the very port that it dials.
             raise OSError(errno.ECONNREFUSED, "nobody listens")
         on_accepted(door)
-        async with asyncio.timeout(ANSWER_TIMEOUT):
-            await loop.sock_sendall(sock, MAGIC)
-            banner = await receive_exactly(sock, len(MAGIC) + TAG_LENGTH)
+        try:
+            async with asyncio.timeout(ANSWER_TIMEOUT):
+                await loop.sock_sendall(sock, MAGIC)
+                banner = await receive_exactly(sock, len(MAGIC) + TAG_LENGTH)
+        except TimeoutError:
+            raise _NoAnswer from None
         found = banner[len(MAGIC) :]
         if not banner.startswith(MAGIC) or not found.isalnum():
             raise ConnectionError("another program listens there")
