@@ -1,6 +1,7 @@
 """`join`, and the `Group` that it returns."""
 
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -29,6 +30,7 @@ class Group(Collectives):
         super().__init__(engine, engine.add_runner(membership) if membership else None)
         self._donor = Donor(engine.node)
         self._closed = False
+        self._closing = threading.RLock()
         engine.at_exit = self._close
 
     def __repr__(self) -> str:
@@ -80,7 +82,8 @@ class Group(Collectives):
     def close(self) -> None:
         """Leave in good order: finish what was started, and stay until the others have the last result.
 
-        Each of those waits is limited by `timeout`. No thread or socket is left. It may be called again.
+        Each of those waits is limited by `timeout`. No thread or socket is left. It may be called again,
+        and from any thread. A blocking call that another thread is making raises `RingletError`.
         """
         self._close(False)
 
@@ -101,17 +104,20 @@ class Group(Collectives):
 
     def _close(self, hurry: bool, finish: bool = True) -> None:
         engine = self._engine
-        if self._closed or engine.node.thread.forked:
+        if engine.node.thread.forked:
             return
-        self._closed = True
-        hurry = hurry or any(runner.interrupted for runner in engine.runners)
-        try:
-            self._stop(engine.node.settings.timeout if finish and not hurry else 0.0)
-        except KeyboardInterrupt:
-            hurry = True
-            raise
-        finally:
-            engine.close(hurry=hurry)
+        if hurry or any(runner.interrupted for runner in engine.runners):
+            engine.hurry()
+        # A second caller waits for the first, or the process could exit before the others have the result.
+        with engine.hurry_on_interrupt(), self._closing:
+            if self._closed:
+                return
+            self._closed = True
+            try:
+                with engine.hurry_on_interrupt():
+                    self._stop(engine.node.settings.timeout if finish and not engine.hurried else 0.0)
+            finally:
+                engine.close()
 
 
 def join(

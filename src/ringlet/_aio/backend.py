@@ -41,7 +41,8 @@ class Backend:
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         hurry = isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
-        await asyncio.wrap_future(self._close(hurry=hurry, finish=error is None))
+        with self._engine.hurry_on_interrupt():
+            await asyncio.wrap_future(self._close(hurry=hurry, finish=error is None))
 
     @property
     def is_ring_ready(self) -> bool:
@@ -126,7 +127,7 @@ class Backend:
 
     async def close(self) -> None:
         """As `Group.close`. It may be called again."""
-        await asyncio.wrap_future(self._close(hurry=False, finish=True))
+        await self.__aexit__(None, None, None)
 
     def _terms(self) -> Terms:
         raise NotImplementedError
@@ -189,6 +190,8 @@ class Backend:
             finally:
                 self._closed()
 
+        if hurry:
+            self._engine.hurry()
         with self._lock:
             self._closing = self._closing or in_thread(close)
             return self._closing

@@ -1,6 +1,5 @@
 """The operations of a group, as the user calls them."""
 
-import asyncio
 import enum
 import numbers
 from collections.abc import Callable, Coroutine, Sequence
@@ -22,6 +21,8 @@ from ringlet._membership.view import View
 from ringlet._text import printable
 
 T = TypeVar("T")
+# Gives the operation to run, once its turn has come.
+Refit = Callable[[], Operation] | None
 
 
 class ReduceOp(enum.StrEnum):
@@ -50,6 +51,8 @@ class Collectives:
         self._turns = Turns(lambda: self.members)
         self._described: tuple[tuple[str, ...], tuple[Member, ...]] = ((), ())
         self._subgroups: list[Collectives] = []
+        # The loop of `steps` that was entered last.
+        self._current_loop: object = None
 
     @property
     def rank(self) -> int:
@@ -112,22 +115,22 @@ class Collectives:
 
         Raises `PeerLost` on all members if one is lost, in an elastic group too.
         """
-        result: T = self._now(*_anew(x, _collectives.reduce_scatter, op, self.size))
+        result: T = self._now(*self._split(x, _collectives.reduce_scatter, op))
         return result
 
     def reduce_scatter_async(self, x: T, op: str = "sum") -> Future[T]:
-        return self._later(*_anew(x, _collectives.reduce_scatter, op, self.size))
+        return self._later(*self._split(x, _collectives.reduce_scatter, op))
 
     def all_to_all(self, x: T) -> T:
         """Cut `x` into `size` equal parts on its first axis, and send part r to rank r.
 
         Returns the parts received, in rank order. Raises `PeerLost` on all members if one is lost.
         """
-        result: T = self._now(*_anew(x, _collectives.all_to_all, self.size))
+        result: T = self._now(*self._split(x, _collectives.all_to_all))
         return result
 
     def all_to_all_async(self, x: T) -> Future[T]:
-        return self._later(*_anew(x, _collectives.all_to_all, self.size))
+        return self._later(*self._split(x, _collectives.all_to_all))
 
     def send(self, x: object, dst: int, *, tag: int = 0) -> None:
         """Send `x` to rank `dst`, and return once that process has it. Raises `PeerLost` if it is lost.
@@ -165,11 +168,11 @@ class Collectives:
             raise RingletError(f"{what}: this process is not a member until `group.steps` admits it.")
         return self._runner
 
-    def _now(self, operation: Operation, tree: Tree | None) -> Any:
+    def _now(self, operation: Operation, tree: Tree | None, refit: Refit = None) -> Any:
         """Run on the caller's thread, which spares a small operation two thread switches."""
         turns = self._turns
         if turns.waiting and not self._engine.node.thread.forked:
-            future = self._later(operation, tree)
+            future = self._later(operation, tree, refit)
             try:
                 turns.drain(future)
             except BaseException as error:
@@ -177,27 +180,43 @@ class Collectives:
                 turns.drain(future)  # It lets go of the caller's arrays at once.
                 raise
             return future.result()
-        return self._perform(operation, tree)
+        return self._perform(operation, tree, refit)
 
-    def _later(self, operation: Operation, tree: Tree | None) -> Future[Any]:
+    def _later(self, operation: Operation, tree: Tree | None, refit: Refit = None) -> Future[Any]:
         if self._admitted(operation.kind).stopped:
             self._perform(operation, tree)  # It raises, saying why.
-        return self._turns.submit(lambda: self._perform(operation, tree))
+        return self._turns.submit(lambda: self._perform(operation, tree, refit))
 
-    def _perform(self, operation: Operation, tree: Tree | None) -> Any:
+    def _perform(self, operation: Operation, tree: Tree | None, refit: Refit = None) -> Any:
         try:
             runner = self._runner or self._admitted(operation.kind)
             if runner.stopped:
                 raise failures.stopped(operation.kind, runner.stopped)
             with self._turns.turn:
-                outcome = runner.run(operation)
-        except BaseException:
+                outcome = runner.run(refit() if refit else operation)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and self._runner:
+                self._runner.abandon(error)  # Its turn may be skipped, or its result undelivered.
             if tree is not None:
                 tree.release()
             raise
         if tree is None:
             return outcome
         return tree.finish() if outcome is None else tree.rebuild(outcome)
+
+    def _split(
+        self, x: object, collective: Callable[..., Operation], *arguments: object
+    ) -> tuple[Operation, Tree, Refit]:
+        """Cut `x` for the size at the operation's turn. At the call, members can be at different sizes."""
+        size = self.size
+        operation, tree = _anew(x, collective, *arguments, size)
+
+        def refit() -> Operation:
+            if self.size == size:
+                return operation
+            return collective(tree.sources, tree.layout, *arguments, self.size)
+
+        return operation, tree, refit
 
     def _subgroup(self, name: str, ranks: Sequence[int]) -> "Collectives":
         """A fixed group of these ranks, this one among them. Each calls this with the same arguments."""
@@ -245,15 +264,17 @@ class Collectives:
         async def run() -> None:
             try:
                 result = await work()
-            except asyncio.CancelledError:
-                future.set_exception(RingletError("the group was closed before the message was through"))
             except Exception as error:
                 future.set_exception(error)
             else:
                 future.members = (node.member(transfer.peer or ""),)
                 future.set_result(result)
 
-        node.thread.post(lambda: node.tasks.start(run()))
+        def give_up(task: object) -> None:
+            if not future.done():  # A task can be cancelled before it has started.
+                future.set_exception(RingletError("the group was closed before the message was through"))
+
+        node.thread.post(lambda: node.tasks.start(run()).add_done_callback(give_up))
         return future
 
 

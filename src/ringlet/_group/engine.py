@@ -1,11 +1,13 @@
 """A node with everything that its groups need. Both `join` and the asyncio interface run on it."""
 
+import asyncio
 import atexit
+import contextlib
 import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ringlet._collectives import Workspace
 from ringlet._group import repair, watch
@@ -44,6 +46,7 @@ class Engine:
         self.runners: list[Runner] = []
         # What to do at interpreter exit, and in a forked child. A group adds its own.
         self.at_exit: Callable[[bool], None] = lambda hurry: self.close(hurry=hurry)
+        self.hurried = False
         self._links = RingLinks(node)
         self.mailbox = Mailbox(node)
         self.survey = Survey(node, lambda: [(r.membership, r.open_lines()) for r in self.runners])
@@ -75,15 +78,33 @@ class Engine:
         """Free a runner whose membership has ended, and which is running nothing."""
         self.runners = [other for other in self.runners if other is not runner]
         runner.close()
+        # What was sent to the old membership must not be taken for a message of the next.
+        self.node.thread.post(self.mailbox.empty, runner.membership.view.group.partition(SUBGROUP)[2])
+
+    def hurry(self) -> None:
+        """From any thread: cut short the waits of closing, even if another thread is in them."""
+        self.hurried = True
+        for runner in self.runners:
+            runner.stop("the group is closed")
+
+    @contextlib.contextmanager
+    def hurry_on_interrupt(self) -> Iterator[None]:
+        try:
+            yield
+        except (KeyboardInterrupt, asyncio.CancelledError):
+            self.hurry()
+            raise
 
     def close(self, *, hurry: bool = False) -> None:
         """Leave every group and the network. No operation may be in progress."""
         node = self.node
+        if hurry:
+            self.hurry()
         if self not in _open:
             return
         _open.discard(self)
         try:
-            self.leave(node.call(self._withdraw), HURRIED_LEAVE if hurry else node.settings.timeout)
+            self.leave(node.call(self._withdraw), node.settings.timeout)
         finally:
             node.close()
             self._links.close()
@@ -102,13 +123,15 @@ class Engine:
             # Without a quorum there is nobody to let it go.
             return [m for m in memberships if not m.ended and (not m.excused() or m.may_propose())]
 
-        for until in sorted({min(REPORT_LEAVE_AFTER, limit), limit}):
-            node.wait(lambda: not remaining() or time.monotonic() - started >= until)  # noqa: B023
-            with node.lock:
-                if not remaining():
-                    return
-            if until < limit:
-                log.warning("close() is waiting, for up to %g s, until the others can do without it", limit)
+        def over() -> bool:
+            return not remaining() or time.monotonic() - started >= (HURRIED_LEAVE if self.hurried else limit)
+
+        node.wait(lambda: over() or time.monotonic() - started >= REPORT_LEAVE_AFTER)
+        with node.lock:
+            if over():
+                return
+        log.warning("close() is waiting, for up to %g s, until the others can do without it", limit)
+        node.wait(over)
 
     def _withdraw(self) -> list[Membership]:
         core = self.node.core

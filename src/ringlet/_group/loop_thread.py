@@ -26,6 +26,9 @@ class LoopThread:
         self._thread = threading.Thread(target=self.loop.run_forever, name="ringlet-node", daemon=True)
         self._thread.start()
 
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def post(self, callback: Callable[..., object], *arguments: object) -> None:
         """Call back on the loop. Does nothing once it is closed."""
         with contextlib.suppress(RuntimeError):
@@ -33,29 +36,38 @@ class LoopThread:
 
     def run(self, work: Callable[[], Coroutine[Any, Any, T]], check: Callable[[], None] = lambda: None) -> T:
         """Wait for `work`, calling `check` now and then. If that raises, `work` is ended first."""
-        finished = threading.Event()
+        if self.is_current():
+            raise RingletError("a log handler cannot wait for the group: it is on the group's own thread")
+        # Not an `Event`, whose lock Ctrl-C can leave held. That would block the loop for good.
+        bell, finished = threading.Lock(), False
+        bell.acquire()
         tasks: list[asyncio.Task[T]] = []
+
+        def finish(task: object = None) -> None:
+            nonlocal finished
+            finished = True
+            bell.release()
 
         def start() -> None:
             tasks.append(self.loop.create_task(work()))
-            tasks[0].add_done_callback(lambda task: finished.set())
+            tasks[0].add_done_callback(finish)
 
         def cancel() -> None:
             if not tasks:
-                finished.set()
+                finish()
             elif not tasks[0].cancel() and not tasks[0].cancelled():
                 tasks[0].exception()  # Nobody is left to want it.
 
         try:
             self.post(start)
-            while not finished.wait(POLL):
+            while not bell.acquire(timeout=POLL):
                 check()
                 if not self._thread.is_alive():
                     raise RingletError("the group was closed")
         except BaseException:
             self.post(cancel)
-            while self._thread.is_alive() and not finished.wait(POLL):
-                pass
+            while self._thread.is_alive() and not finished:
+                bell.acquire(timeout=POLL)
             raise
         if tasks[0].cancelled():
             raise RingletError("the group was closed")

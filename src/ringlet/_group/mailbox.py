@@ -128,6 +128,10 @@ class Mailbox:
             if slot[1] == member and reader:
                 reader.cancel()
 
+    def empty(self, box: str, keep: tuple[str, ...] = ()) -> None:
+        """Drop the unclaimed messages, except those of the senders in `keep`."""
+        self._letters[box] = [letter for letter in self._letters[box] if letter.sender in keep]
+
     def close(self) -> None:
         for outbox in self._outboxes.values():
             outbox.disconnect()

@@ -1,6 +1,6 @@
 """A process's presence on the network: it drives the membership core with the mesh and a clock.
 
-The core is guarded by `changed`. Events reach it on the node's thread, through `event`; other threads read
+The core is guarded by `lock`. Events reach it on the node's thread, through `event`; other threads read
 it under the lock, and only commit operations to it.
 """
 
@@ -88,6 +88,7 @@ class Node:
         self.core = Core(self.id, silence=silence, stall=stall, random=Random())
         self.core.context.name = self.name
         self.lock = threading.RLock()
+        # Entered through `lock`: Ctrl-C in a condition's own `__enter__` can leave the lock held.
         self.changed = threading.Condition(self.lock)
         # Called on the node's thread.
         self.listeners: list[Callable[[News], None]] = []
@@ -130,7 +131,7 @@ class Node:
             await asyncio.gather(self.mesh.close(), self.scout.close())
             await self.switchboard.close()
 
-        with self.changed:
+        with self.lock:
             was_closed, self.closed = self.closed, True
             self.changed.notify_all()
         if not was_closed:
@@ -148,11 +149,12 @@ class Node:
         async def call() -> T:
             return self.event(change)
 
-        return self.thread.run(call)
+        # A log handler runs on the node's thread, and may ask for metrics.
+        return self.event(change) if self.thread.is_current() else self.thread.run(call)
 
     def wait(self, condition: Callable[[], T | None], check: Callable[[], None] = lambda: None) -> T:
         """Return the first true value of `condition`. Both functions run under the lock, and may raise."""
-        with self.changed:
+        with self.lock:
             while not (value := condition()):
                 if self.closed:
                     raise RingletError("the group was closed")
@@ -176,7 +178,7 @@ class Node:
     # On the node's thread.
 
     def event(self, change: Callable[..., T], *arguments: object) -> T:
-        with self.changed:
+        with self.lock:
             now = time.monotonic()
             self.core.tick(self.core.liveness.now + min(now - self._ticked, LONGEST_TICK))
             self._ticked = now
@@ -188,7 +190,7 @@ class Node:
                     self.mesh.send(action.peers, Topic.MEMBERSHIP, action.message)
             for action in actions:
                 if isinstance(action, Warn):
-                    log.warning("%s", action.text)
+                    self._apart(log.warning, "%s", action.text)
                 elif not isinstance(action, Send):
                     self._tell(action)
             busy = self.core.busy
@@ -216,7 +218,14 @@ class Node:
 
     def _tell(self, news: News) -> None:
         for listener in self.listeners:
-            listener(news)
+            self._apart(listener, news)
+
+    def _apart(self, call: Callable[..., object], *arguments: object) -> None:
+        """These calls run the program's log handlers, whose failure must not cut an event short."""
+        try:
+            call(*arguments)
+        except Exception as error:
+            self.thread.loop.call_exception_handler({"message": "an event went unlogged", "exception": error})
 
     def _tell_of(self, kind: str, member: str) -> None:
         if peer := self.mesh.peer(member):

@@ -22,6 +22,8 @@ from ringlet._network.switchboard import Line
 MAX_DESCRIBED_LEAVES = 4096
 # An operation of this many bytes would spoil the measuring of paths, and gains by waiting for its outcome.
 WORTH_A_SURVEY = 1 << 20
+# The flag that asks the members to park after this step.
+PAUSE = 1
 
 
 class _EpochOver(Exception):
@@ -46,6 +48,8 @@ class Runner:
         # Since the training loop last reset them: the results' flags, and the first reduction's members.
         self.flags = 0
         self.reducers: tuple[str, ...] | None = None
+        # The training loop's own flags, for this member's operations to carry.
+        self.wishes = 0
         # Why no more operations can run here.
         self.stopped = ""
         self.interrupted = False
@@ -62,10 +66,10 @@ class Runner:
         started = time.perf_counter()
         if self.stopped:
             raise failures.stopped(operation.kind, self.stopped)
-        if operation.nbytes >= WORTH_A_SURVEY:
-            self._survey.wait(lambda: self.membership.frozen or self.stopped)
         operation.begin(self.members)
         try:
+            if operation.nbytes >= WORTH_A_SURVEY:
+                self._survey.wait(lambda: self.membership.frozen or self.stopped)
             self._number = number = self._number + 1
             self.current = (number, operation)
             result = self._complete(number, operation)
@@ -139,7 +143,8 @@ class Runner:
                     result = self._repair(view, number)
                 else:
                     boundary = node.core.boundary
-                    nbytes, flags = wire.execute(operation, number, 1 if boundary and boundary.flag else 0)
+                    flags = self.wishes | PAUSE if boundary and boundary.flag else self.wishes
+                    nbytes, flags = wire.execute(operation, number, flags)
                     result = Result(number, nbytes, flags, view.members)
                 with node.lock:
                     if membership.complete(number, view.epoch):

@@ -33,6 +33,10 @@ class Future(concurrent.futures.Future[T]):
         super().__init__()
         self._dispatch = dispatch
         self.set_running_or_notify_cancel()
+        # Held until it is done. Ctrl-C cannot leave a bare lock held, as it can those of the base class.
+        self._pending = pending = threading.Lock()
+        pending.acquire()
+        super().add_done_callback(lambda future: pending.release())
 
     def add_done_callback(self, fn: Callable[[concurrent.futures.Future[T]], object]) -> None:
         if self.done():
@@ -50,7 +54,12 @@ class Future(concurrent.futures.Future[T]):
 
 def _wait(futures: list[Future[Any]], timeout: float | None = None) -> None:
     started = time.perf_counter()
-    concurrent.futures.wait(futures, timeout)
+    if timeout is None:
+        for future in futures:
+            with future._pending:
+                pass
+    else:
+        concurrent.futures.wait(futures, timeout)
     waited.seconds += time.perf_counter() - started
 
 
@@ -122,8 +131,8 @@ class Turns:
         _wait([future] if future else [*self.waiting.copy(), *self._aside], timeout)
 
     def drain_operations(self) -> None:
-        if self.waiting:
-            _wait(self.waiting.copy())
+        while self.waiting:
+            _wait([*self.waiting.copy()])
 
     def close(self) -> None:
         """Once operations fail at once, wait until none is in progress on any thread."""

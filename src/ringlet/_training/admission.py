@@ -8,6 +8,7 @@ from ringlet._group import failures
 from ringlet._group.formation import wait_and_explain
 from ringlet._group.node import Node
 from ringlet._group.runner import Runner
+from ringlet._group.watch import REPORT_AFTER, REPORT_EVERY
 from ringlet._membership.actions import Ending
 from ringlet._membership.liveness import PROBE_INTERVAL
 from ringlet._membership.membership import Membership
@@ -17,7 +18,6 @@ from ringlet._training.state import State
 
 log = logging.getLogger("ringlet")
 
-REPORT_EVERY = 60.0
 # A reset connection should not cost the paused group a whole boundary.
 ATTEMPTS = 3
 
@@ -27,6 +27,7 @@ def park(node: Node, runner: Runner, donor: Donor, state: State, step: int) -> N
     membership, limit = runner.membership, node.settings.stall_timeout
     min_size, short_since = membership.terms.min_size, None
     next_probe, next_report = node.core.liveness.now + PROBE_INTERVAL, 0.0
+    since = node.core.liveness.now
 
     def check() -> None:
         nonlocal short_since, next_probe, next_report
@@ -42,6 +43,11 @@ def park(node: Node, runner: Runner, donor: Donor, state: State, step: int) -> N
             node.post(node.core.context.probe, membership.others)
         if size >= min_size:
             short_since = None
+            if now >= max(next_report, since + REPORT_AFTER):
+                next_report = now + REPORT_EVERY
+                log.warning(
+                    "paused before step %d for %.0f s, %s", step, now - since, _awaited(node, membership)
+                )
             return
         short_since = now if short_since is None else short_since
         if now - short_since >= limit:
@@ -67,6 +73,16 @@ def park(node: Node, runner: Runner, donor: Donor, state: State, step: int) -> N
     runner.members = membership.released.members
 
 
+def _awaited(node: Node, membership: Membership) -> str:
+    """Only the leader knows which members have parked."""
+    names, leader = node.core.context.names, membership.view.members[0]
+    if leader != node.id:
+        return f"until all members have ended their step and {node.name(leader)} has served any newcomer"
+    if late := [member for member in membership.others if member not in membership.parked_members]:
+        return f"waiting for {names(late)} to end the step"
+    return "while a newcomer takes the state or another group is compared with this one"
+
+
 def enter(node: Node, state: State, *, returning: bool) -> Membership:
     """Wait to be admitted, loading the group's state on the way, or else to found a group with others."""
     core, settings = node.core, node.settings
@@ -80,8 +96,13 @@ def enter(node: Node, state: State, *, returning: bool) -> Membership:
     def take_offer() -> tuple[str, Offer] | None:
         return core.candidacy.take_offer() if core.candidacy else None
 
+    def seek() -> None:
+        if core.founding is None and core.membership is None:  # An earlier loop has given up.
+            core.seek(settings.terms())
+
     deadline = time.monotonic() + settings.stall_timeout
     try:
+        node.call(seek)
         while (membership := core.entered) is None:
             in_sight = node.call(group_in_sight)
             if offer := node.call(take_offer):

@@ -29,6 +29,14 @@ class _SourceLost(Exception):
 def start(group: Collectives, state: State, checkpoints: Checkpoints | None) -> int:
     """Give everyone the newest checkpoint that any member holds, or else rank 0's state. Returns its step."""
     saved = checkpoints.newest() if checkpoints else None
+    if saved:
+        try:
+            state.check(saved[1].manifest)
+        except MismatchError as error:
+            raise MismatchError(
+                f"steps: cannot resume from this machine's checkpoint of step {saved[0]}. {error} "
+                "To start afresh, give checkpoint= another directory."
+            ) from None
     while True:
         steps = _gather(group, "the start of steps", np.array([saved[0] if saved else -1], np.int64))
         newest = max(int(step[0]) for step in steps.values())
@@ -115,7 +123,7 @@ def _require_fit(group: Collectives, state: State, manifest: bytes, source: str)
     try:
         state.check(manifest)
     except MismatchError as error:
-        refusal = error
+        refusal = MismatchError(f"steps: this process cannot take the state of {node.name(source)}. {error}")
     if runner.membership.terms.elastic:
         if refusal:
             runner.abandon(refusal)

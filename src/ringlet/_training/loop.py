@@ -10,13 +10,18 @@ from ringlet import _collectives
 from ringlet._errors import Evicted
 from ringlet._group import failures
 from ringlet._group.collectives import Collectives
-from ringlet._group.runner import Runner
+from ringlet._group.runner import PAUSE, Runner
 from ringlet._training import admission, agreement
 from ringlet._training.checkpoints import Checkpoints
 from ringlet._training.handover import Donor
 from ringlet._training.state import State
 
 log = logging.getLogger("ringlet")
+
+# What a member wants after a step, as flags on that step's operations. All do what any of them wants, so
+# they need not have been given the same schedule.
+COMPARE = PAUSE << 1
+CONFIRM = PAUSE << 2
 
 
 class Step:
@@ -28,10 +33,10 @@ class Step:
 
     __module__ = "ringlet"
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, runner: Runner) -> None:
         #: The number of steps that the group has completed.
         self.index = index
-        self._evicted = False
+        self._runner = runner
 
     def __repr__(self) -> str:
         return f"Step(index={self.index})"
@@ -40,8 +45,11 @@ class Step:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        self._evicted = isinstance(error, Evicted)
-        return self._evicted
+        if not self._runner.membership.ended:
+            return False  # An `Evicted` would be that of another group.
+        if isinstance(error, ExceptionGroup):  # From an `asyncio.TaskGroup`.
+            return error.split(Evicted)[1] is None
+        return isinstance(error, Evicted)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,14 @@ class Schedule:
     checkpoints: Checkpoints | None
     checkpoint_every: int
     drift_every: int | None
+
+    def saves_before(self, index: int) -> bool:
+        return self.checkpoints is not None and (index % self.checkpoint_every == 0 or index == self.count)
+
+    def wishes_before(self, index: int, *, elastic: bool) -> int:
+        compare = self.drift_every and index % self.drift_every == 0
+        confirm = self.saves_before(index) or (elastic and index == self.count)
+        return (COMPARE if compare else 0) | (CONFIRM if confirm else 0)
 
 
 class Loop:
@@ -71,6 +87,7 @@ class Loop:
             self.close()
 
     def enter(self) -> Step | None:
+        self._group._current_loop = self
         self._node.call(lambda: setattr(self._node.core, "schema", self._schema))
         if self._group._runner is None:
             return self._begin(self._join(returning=False))
@@ -82,16 +99,16 @@ class Loop:
     def finish(self, step: Step) -> Step | None:
         self._group._turns.drain_operations()
         try:
-            if not step._evicted:
-                self._conclude(step.index + 1)
-                return self._begin(step.index + 1)
+            self._conclude(step.index + 1)
         except Evicted:
-            pass
-        return self._begin(self._join(returning=True))
+            return self._begin(self._join(returning=True))
+        return self._begin(step.index + 1)
 
     def close(self) -> None:
         """Outside the loop there is no state to give or take."""
-        if not self._node.thread.forked:
+        # A loop that was broken out of is closed when it is collected, which may be during the next.
+        if self._group._current_loop is self and not self._node.thread.forked:
+            self._group._current_loop = None
             self._node.post(setattr, self._node.core, "schema", "")
 
     @property
@@ -125,10 +142,11 @@ class Loop:
             return None
         runner = self._runner
         runner.reducers, self._latest_at_start = None, runner.latest
+        runner.wishes = self._schedule.wishes_before(index + 1, elastic=runner.membership.terms.elastic)
         for value in self._state.objects:
             if hook := getattr(value, "_begin_step", None):
                 hook(runner.members, self._node.id)
-        return Step(index)
+        return Step(index, runner)
 
     def _conclude(self, index: int) -> None:
         """What follows a step's body. All members take the same branches, as they saw the same results."""
@@ -136,15 +154,16 @@ class Loop:
         if runner.membership.ended and runner.membership.terms.elastic:
             raise failures.ended(f"step {index - 1}", runner.membership.ended)
         if runner.latest is self._latest_at_start:
-            self._barrier(f"the end of step {index - 1}")  # Something must carry the flag.
+            self._barrier(f"the end of step {index - 1}")  # Something must carry the flags.
         for value in self._state.objects:
             if hook := getattr(value, "_end_step", None):
                 hook(runner.reducers or runner.members)
-        if schedule.drift_every and index % schedule.drift_every == 0 and len(runner.members) > 1:
+        if runner.flags & COMPARE and len(runner.members) > 1:
             agreement.mend_drift(self._group, self._state, index)
-        if schedule.checkpoints and (index % schedule.checkpoint_every == 0 or index == schedule.count):
+        if runner.flags & CONFIRM:
             # A member about to be evicted can hold one result that the others never see, but not two.
-            self._barrier(f"the checkpoint before step {index}")
+            self._barrier(f"the confirmation of step {index - 1}")
+        if schedule.checkpoints and schedule.saves_before(index):
             view = runner.membership.view
             schedule.checkpoints.save(self._state.snapshot(), step=index, group=view.group, epoch=view.epoch)
         self._pause_if_wanted(index)
@@ -152,9 +171,11 @@ class Loop:
     def _pause_if_wanted(self, index: int) -> None:
         runner = self._runner
         terms = runner.membership.terms
-        wanted = terms.elastic and (runner.flags or len(runner.members) < terms.min_size)
-        runner.flags = 0
+        wanted = terms.elastic and (runner.flags & PAUSE or len(runner.members) < terms.min_size)
+        runner.flags = runner.wishes = 0
         if wanted and index < self._schedule.count:
+            # A member that was evicted may now return, and its old messages must not pass for new ones.
+            self._node.thread.post(self._group._engine.mailbox.empty, "", runner.members)
             admission.park(self._node, runner, self._donor, self._state, index)
 
     def _barrier(self, label: str) -> None:
