@@ -69,10 +69,12 @@ def unequal_member():
         norm.register_buffer("mask", torch.tensor([0.1, -torch.inf]))
         norm.register_buffer("cache", torch.zeros(rank + 1), persistent=False)
         averager = ringlet.torch.Averager(norm, group)
+        norm.register_buffer("late", torch.tensor(rank))
         x = torch.full((rank + 2, 1), 10.0 * rank)
         averager.backward(norm(x).sum(), weight=len(x))
         assert norm.running_mean.item() == pytest.approx((3 * 10 + 4 * 20) / 9)
-        assert norm.num_batches_tracked == 1 and torch.equal(norm.mask, torch.tensor([0.1, -torch.inf]))
+        assert norm.num_batches_tracked == 1 and norm.late == 2
+        assert torch.equal(norm.mask, torch.tensor([0.1, -torch.inf]))
 
         with pytest.raises(ValueError, match="weight is 0"):
             averager.backward(None, weight=0)

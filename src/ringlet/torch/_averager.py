@@ -53,7 +53,7 @@ class Averager:
         self._buckets: list[_Bucket] = []
         self._planned_for: object = None
         start_alike(group, [*model.parameters(), *self._buffers()])
-        self._agreed = [buffer.detach().clone() for buffer in self._buffers()]
+        self._agreed = {index: buffer.detach().clone() for index, buffer in enumerate(self._buffers())}
 
     def backward(self, loss: torch.Tensor | None, *, weight: float = 1.0) -> None:
         """Run `loss.backward()`, and return with each `.grad` set to its mean over the members.
@@ -71,7 +71,7 @@ class Averager:
             sending.run(loss)
             buffers = self._buffers()
             used = [weight > 0 and id(parameter) not in sending.unused for parameter in sending.parameters]
-            changed = [not _same(*pair) for pair in zip(buffers, self._agreed, strict=True)]
+            changed = [not _same(buffer, self._agreed.get(index)) for index, buffer in enumerate(buffers)]
             sending.futures.append(self._group.all_reduce_async(np.array(used + changed, np.uint8), "max"))
             anywhere = [future.result() for future in sending.futures][-1]
         except Exception:
@@ -167,6 +167,6 @@ class _Pass:
         )
 
 
-def _same(buffer: torch.Tensor, agreed: torch.Tensor) -> bool:
+def _same(buffer: torch.Tensor, agreed: torch.Tensor | None) -> bool:
     # BatchNorm's kernels write without counting a new version, so only the values can tell.
-    return buffer.device == agreed.device and torch.equal(buffer, agreed)
+    return agreed is not None and buffer.device == agreed.device and torch.equal(buffer, agreed)
