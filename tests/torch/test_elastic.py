@@ -121,10 +121,9 @@ def troubled_member(value, fate=None, when=None):
     import ringlet.torch
 
     model = torch.nn.ParameterList(torch.zeros(1) for _ in range(2))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.5)
     sampler = ringlet.Sampler(1000, 2, shuffle=False)
     loader = ringlet.torch.DataLoader(torch.arange(1000), sampler)
-    state = {"model": model, "optimizer": optimizer, "sampler": sampler}
+    state = {"model": model, "sampler": sampler}
     with ringlet.join(size=4, elastic=True, silence_timeout=3, stall_timeout=6) as group:
 
         def between_buckets(_):
@@ -136,11 +135,12 @@ def troubled_member(value, fate=None, when=None):
         for step in group.steps(10**9, state):
             with step:
                 batch = next(loader)
-                optimizer.zero_grad()
+                model.zero_grad()
                 early = value * model[0]
                 early.register_hook(between_buckets)
                 averager.backward((early + value * model[1]).sum(), weight=len(batch))
-                optimizer.step()
+                for parameter in model:
+                    parameter.data -= parameter.grad
                 report("step", [step.index, group.size, [p.grad.item() for p in model]])
                 if step.index > 2 and group.size == 3:
                     return flat(model)

@@ -61,7 +61,7 @@ def check_methods(rank, group):
     return model, torch.stack(steps).sum(0).tolist()
 
 
-def member(rank, backend, store):
+def on_backend(rank, backend, store):
     import torch.distributed as dist
     from torch.nn.parallel import DistributedDataParallel
 
@@ -69,7 +69,7 @@ def member(rank, backend, store):
 
     address = "ringlet://" if backend == "ringlet" else f"file://{store}"
     dist.init_process_group(backend, init_method=address, rank=rank, world_size=2)
-    with ringlet.join(size=2) if backend == "gloo" else contextlib.nullcontext() as group:
+    with ringlet.join("beside-gloo", size=2) if backend == "gloo" else contextlib.nullcontext() as group:
         with pytest.raises(TypeError, match="Averager"):
             ringlet.torch.compress(make_model(), ringlet.Compression("int8"))
         if group:
@@ -83,10 +83,13 @@ def member(rank, backend, store):
     return total
 
 
-@pytest.mark.parametrize("backend", ["ringlet", "gloo"])
-def test_compressed_gradients_add_up_to_the_exact_ones(lab, backend):
+def member(rank, store):
+    return [on_backend(rank, backend, store) for backend in ("gloo", "ringlet")]
+
+
+def test_compressed_gradients_add_up_to_the_exact_ones(lab):
     needs_module("torch")
     store, env = lab.directory / "store", {"GLOO_SOCKET_IFNAME": "eth0"}
-    processes = [host.start(member, rank, backend, store, env=env) for rank, host in enumerate(lab.hosts(2))]
+    processes = [host.start(member, rank, store, env=env) for rank, host in enumerate(lab.hosts(2))]
     first, second = results(processes, timeout=150)
     assert first == second
