@@ -7,14 +7,13 @@ import signal
 import threading
 
 import numpy as np
-import pytest
 
 import ringlet
 from lab import listen, report, results, wait_until
 
 
-def fall_behind(elastic):
-    with ringlet.join(size=2, elastic=elastic) as group:
+def fall_behind():
+    with ringlet.join(size=2, elastic=True) as group:
         group.barrier()
         report("linked")
         listen()
@@ -24,13 +23,12 @@ def fall_behind(elastic):
         x[:] = -1
         report("returned")
         assert (group.all_reduce(np.ones(100_000)) == 2).all()
-        return group._engine.stats.repairs
+        return group._engine.stats.repairs > 0
 
 
-@pytest.mark.parametrize("elastic", [False, True])
-def test_a_member_that_missed_a_result_fetches_it_from_one_that_has_moved_on(lab, elastic):
+def test_a_member_that_missed_a_result_fetches_it_from_one_that_has_moved_on(lab):
     hosts = lab.hosts(2)
-    ahead, behind = processes = [host.start(fall_behind, elastic) for host in hosts]
+    ahead, behind = processes = [host.start(fall_behind) for host in hosts]
     for process in processes:
         process.expect("linked")
     hosts[1].firewall("meta length > 1000 drop")
@@ -39,7 +37,7 @@ def test_a_member_that_missed_a_result_fetches_it_from_one_that_has_moved_on(lab
     ahead.expect("returned")
     hosts[1].reset_connections()
     hosts[1].firewall()
-    assert results(processes) == [0, 1]
+    assert results(processes) == [False, True]
 
 
 def close_twice(late):

@@ -31,12 +31,12 @@ def park(node: Node, runner: Runner, donor: Donor, state: State, step: int) -> N
 
     def check() -> None:
         nonlocal short_since, next_probe, next_report
+        if runner.stopped:
+            raise failures.stopped(f"step {step}", runner.stopped)
         if end := membership.ended:
             if end.ending is Ending.DISSOLVED:
                 log.warning("another group of this job is further on: the %d steps made here are lost", step)
             raise failures.ended(f"step {step}", end)
-        if runner.stopped:
-            raise failures.stopped(f"step {step}", runner.stopped)
         size, now = len(membership.view.members), node.core.liveness.now
         if now >= next_probe:
             next_probe = now + PROBE_INTERVAL
