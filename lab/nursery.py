@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,9 @@ def new_key() -> str:
 
 class Nursery:
     def __init__(self) -> None:
+        # A shell starts background jobs with Ctrl-C ignored, which their children would inherit.
+        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+            signal.signal(signal.SIGINT, lambda number, frame: None)
         self.directory = Path(tempfile.mkdtemp(prefix="ringlet-lab-"))
         self.processes: list[Process] = []
         self._numbers = itertools.count()

@@ -19,7 +19,7 @@ from ringlet._network.sightings import MAX_ADDRESSES, MAX_INSTANCES, Directory, 
 SERVICE = "_ringlet._tcp.local."
 
 
-def node(name, selection=()):
+def node(name, selection=(), seeking=False):
     """Reports what it sees until it is told to stop. Returns all of that."""
     logging.basicConfig()
     seen = {}
@@ -37,6 +37,8 @@ def node(name, selection=()):
         told = asyncio.create_task(asyncio.to_thread(listen))
         while not (await asyncio.wait([told], timeout=0.1))[0]:
             await discovery.update(local_addresses(selection))
+            if seeking:
+                discovery.ask()
         problem = discovery.problem
         await discovery.close()
         assert asyncio.all_tasks() == {asyncio.current_task()}
@@ -69,7 +71,8 @@ def test_hosts_meet_on_a_link_without_dhcp_and_say_goodbye(lab, subnet):
 def test_a_late_or_changed_address_is_announced(lab):
     a, b = lab.hosts(2)
     b.interface.set_addresses()
-    watcher, mover = a.start(node, "a"), b.start(node, "b", ["eth0"])
+    # An answer can be lost to the next change of address, so the mover keeps asking, as a node does.
+    watcher, mover = a.start(node, "a"), b.start(node, "b", ["eth0"], seeking=True)
     assert "no network interface" in mover.expect("started")
     for ip in "10.1.0.50", "10.1.0.60":
         b.interface.set_addresses(f"{ip}/24")
