@@ -29,7 +29,7 @@ def train(length=100_000, ballast=0, pause=0.005, steps=FOREVER, loop=(), **sett
     threading.Thread(target=lambda: orders.append(listen(FOREVER)), daemon=True).start()
     ramp = np.arange(length, dtype=np.float32) % 251
     # Each process starts differently, so only a transfer can make them equal.
-    state = {"weights": np.random.default_rng().random(64), "ballast": np.zeros(ballast, np.uint8)}
+    state = {"weights": np.random.default_rng().random(64), "ballast": np.ones(ballast, np.uint8)}
     record = None
     with ringlet.join(elastic=True, **settings) as group:
         report("joined", group.admitted)

@@ -16,6 +16,7 @@ INTERFACE_POLL = 2.0
 # How often to look while a group is wanted, and otherwise, when only newcomers and rivals are left to find.
 EAGER_PAUSE = 1.0
 IDLE_PAUSE = 10.0
+CROWD = 8
 
 
 def job_digest(job: str) -> str:
@@ -73,12 +74,14 @@ class Scout:
 
     async def _keep_asking(self, discovery: Discovery) -> None:
         while True:
-            await self._pause(EAGER_PAUSE)
+            # Every node reads every answer, and in a crowd the members pass on whom they know anyway.
+            await self._pause(EAGER_PAUSE * max(1.0, len(self._mesh.linked()) / CROWD) ** 2)
             discovery.ask()
 
     async def _watch_interfaces(self) -> None:
         while True:
-            await asyncio.sleep(INTERFACE_POLL / 2 if self.eager else INTERFACE_POLL)
+            hurry = self.eager and len(self._mesh.peers) < CROWD
+            await asyncio.sleep(INTERFACE_POLL / 2 if hurry else INTERFACE_POLL)
             if self._switchboard.refresh():
                 self._mesh.moved()
             if self.discovery:
