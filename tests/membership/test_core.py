@@ -51,6 +51,19 @@ def test_a_promise_waits_for_a_link_to_be_given_up_and_an_outbid_proposer_is_tol
     assert (promises[0].peers, promises[0].message.report.bad) == (("b",), ("c",))
 
 
+def test_a_link_that_returns_just_in_time_shields_one_that_the_same_cut_has_timed_out():
+    core = member("abc")
+    core.link_down("b", 1)
+    core.link_down("c", 3)
+    core.tick(8)
+    core.link_up("b")
+    core.settle()
+    assert not any(isinstance(message, Promise) for _, message in tell(core, "a", Prepare("g", 0, (1, "a"))))
+    core.link_up("c")
+    (promise,) = [a.message for a in core.settle() if isinstance(a, Send) and isinstance(a.message, Promise)]
+    assert promise.report.bad == ()
+
+
 def test_a_member_that_shows_a_later_epoch_is_asked_for_the_view():
     assert tell(member("ab"), "a", Status(TERMS, "g", 1, ("a", "b"))) == [("a", Behind("g"))]
 

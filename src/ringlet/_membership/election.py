@@ -150,7 +150,8 @@ class Election:
         if not self._all_answered(self._promises, voter):
             return
         reports = {member: promise.report for member, promise in self._promises.items()}
-        if self._context.liveness.healing(self._view.members) and any(r.bad for r in reports.values()):
+        doubted = {member for report in reports.values() for member in report.bad}.difference(voter.gone())
+        if doubted and self._context.liveness.healing(self._view.members):
             # A cut is healing, and that member may not have noticed yet. Ask again.
             self._retreat()
         elif self._is_quorum(reports, voter):

@@ -44,8 +44,11 @@ class Liveness:
 
     def link_up(self, peer: str) -> None:
         if not self.dead(peer):
-            returned = self.now if self.silent(peer) else self._peer(peer).returned
-            self._peers[peer] = _Peer(True, self.now, returned=returned)
+            state = self._peer(peer)
+            # The links that one cut breaks do not reach `silence` together. This one may be just short of
+            # it, while another, which returns next, is past it.
+            was_cut = not state.up and self.now - state.contact >= self.silence / 4
+            self._peers[peer] = _Peer(True, self.now, returned=self.now if was_cut else state.returned)
             self._sound.add(peer)
 
     def link_down(self, peer: str, silent_for: float) -> None:
