@@ -5,6 +5,7 @@ import random
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -26,14 +27,14 @@ THEIRS = np.full(16, 2, "f4").tobytes()
 class Scene:
     """Rank 0 sums 32 ones with a peer, in two segments. RESULT holds an earlier result."""
 
-    def __init__(self, executor, encrypt=True, watch=None):
-        self.ours, self.peer = socket.socketpair()
+    def __init__(self, executor, encrypt=True, watch=None, *, sockets=None, length=32, segment=64):
+        self.ours, self.peer = sockets or socket.socketpair()
         self.ours.setblocking(False)
         self.encrypt = encrypt
         executor, _, mode = executor.partition(" ")
         self.ocb = mode == "ocb"
         self.cipher = Cipher(b"p" * 32, self.ocb)
-        self.array = np.ones(32, "f4")
+        self.array = np.ones(length, "f4")
         self.operation = collectives.all_reduce([self.array], [self.array], ("",), "sum")
         workspace = Workspace()
         workspace.result(128)[:] = PREVIOUS
@@ -45,7 +46,7 @@ class Scene:
             encrypt=encrypt,
             connect=lambda ranks: [Connection(self.ours, b"o" * 32, b"p" * 32, self.ocb)],
             watch=watch or self.stop,
-            segment=64,
+            segment=segment,
             executor=executor,
         )
 
@@ -103,6 +104,35 @@ def test_the_bytes_on_the_wire(executor, encrypt):
             len(stream),
             0,
         )
+
+
+@both_modes
+@pytest.mark.skipif("c" not in EXECUTORS, reason="the extension is not built")
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_trickling_record_is_slept_through_until_it_ends_or_its_link_does(encrypt, whole):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        sockets = socket.create_connection(server.getsockname()), server.accept()[0]
+    scene = Scene("c", encrypt, sockets=sockets, length=10_000, segment=1 << 16)
+    theirs = np.full(10_000, 2, "f4")
+    record = scene.record(theirs.tobytes())
+
+    def low_water():
+        return scene.ours.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT)
+
+    with scene, ThreadPoolExecutor(1) as pool:
+        scene.peer.sendall(record[:1000])
+        outcome = pool.submit(scene.wire.execute, scene.operation, NUMBER, 0)
+        while low_water() != len(record) - 1000:
+            assert not wait([outcome], 0.001).done
+        scene.peer.sendall(record[1000 : None if whole else 2000])
+        scene.peer.shutdown(socket.SHUT_WR)
+        if whole:
+            outcome.result()
+            assert scene.wire.workspace.read(0, theirs.nbytes) == (theirs + 1).tobytes()
+        else:
+            with pytest.raises(LinkBroken, match="closed"):
+                outcome.result()
+        assert low_water() == 1
 
 
 def test_a_change_to_any_byte_is_never_summed(executor):

@@ -16,6 +16,10 @@
 #endif
 
 enum { MILLISECOND = 1000000, WATCH_INTERVAL = 50 * MILLISECOND, SPIN_TIME = 100000, MAX_SPIN_PENALTY = 63 };
+/* Fewer bytes than this from one read are a trickle: the link is slower than the processor. */
+enum { TRICKLE = 16 << 10 };
+/* Half of the smallest default receive buffer, so that the window never closes short of the mark. */
+enum { HIGHEST_MARK = 64 << 10 };
 
 /* FAILED means that an exception is set. */
 typedef enum { FAILED = -1, UNFINISHED, FINISHED } Outcome;
@@ -27,6 +31,7 @@ typedef struct {
     char *payload;      /* where its plain bytes come from, or go */
     size_t moved, size; /* bytes of the record */
     int foreign;        /* the record is of another call */
+    int trickling;      /* the last read brought little of a record that has much more to come */
     int64_t blocked;    /* the rank whose socket the lane waits for, or -1 */
 } Lane;
 
@@ -205,6 +210,8 @@ static Outcome receive(Run *run) {
     if (move_bytes(run, INBOUND) == FAILED) return FAILED;
     if (lane->moved > 0) run->job->unheard = 0;
     if (before < HEADER_SIZE && lane->moved >= HEADER_SIZE && check_header(run, lane, record) == FAILED) return FAILED;
+    if (lane->moved > before)
+        lane->trickling = lane->moved - before < TRICKLE && lane->size - lane->moved >= TRICKLE;
     if (lane->moved < lane->size) return UNFINISHED;
 
     run->counters[AWAITED] = -1;
@@ -238,8 +245,16 @@ static Outcome take_turn(Run *run, int side) {
     return FINISHED;
 }
 
-/* Returns whether a signal ended the sleep. */
+/* `poll` then calls the inbound socket readable only once it holds `nbytes`. If this fails, it just wakes sooner. */
+static void set_low_water(const Run *run, size_t nbytes) {
+    int mark = nbytes < HIGHEST_MARK ? (int)nbytes : HIGHEST_MARK;
+    setsockopt(run->executor->links[run->lanes[INBOUND].blocked].fd, SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
+}
+
+/* Returns whether a signal ended the sleep. A trickling record is read in large pieces: waking for each packet
+ * would take the processor from the training that the transfer is meant to hide behind. */
 static int sleep_on_sockets(const Run *run, int64_t nanoseconds) {
+    const Lane *inbound = &run->lanes[INBOUND];
     struct pollfd sockets[LANES];
     nfds_t count = 0;
     for (int side = 0; side < LANES; side++) {
@@ -249,7 +264,12 @@ static int sleep_on_sockets(const Run *run, int64_t nanoseconds) {
         if (count == 0 || sockets[0].fd != fd) sockets[count++] = (struct pollfd){.fd = fd};
         sockets[count - 1].events |= side == OUTBOUND ? POLLOUT : POLLIN;
     }
-    return poll(sockets, count, nanoseconds > 0 ? (int)(nanoseconds / MILLISECOND) + 1 : 0) < 0 && errno == EINTR;
+    if (inbound->trickling) set_low_water(run, inbound->size - inbound->moved);
+    int milliseconds = nanoseconds > 0 ? (int)(nanoseconds / MILLISECOND) + 1 : 0;
+    int interrupted = poll(sockets, count, milliseconds) < 0 && errno == EINTR;
+    /* On macOS the mark would hold back reads as well. */
+    if (inbound->trickling) set_low_water(run, 1);
+    return interrupted;
 }
 
 /* Beside a busy Python thread the GIL takes milliseconds to get, and the links idle meanwhile. So while bytes
@@ -309,7 +329,7 @@ static int drive(Run *run) {
             waiting = 0;
             spin_until = 0;
         } else {
-            if (!waiting) spin_until = spin_deadline(run->executor, time);
+            if (!waiting && !inbound->trickling) spin_until = spin_deadline(run->executor, time);
             waiting = 1;
             run->counters[AWAITED] = inbound->blocked;
             if (time >= spin_until) {
