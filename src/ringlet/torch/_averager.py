@@ -43,7 +43,7 @@ class Averager:
         group: Collectives,
         *,
         compression: Compression | None = None,
-        bucket_bytes: int = 2 << 20,
+        bucket_bytes: int = 1 << 20,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
