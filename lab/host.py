@@ -56,12 +56,16 @@ class Interface:
     def shape(self, rate: str | None) -> None:
         """Limit the cable to a rate such as `100mbit`, or lift the limit."""
         if rate is None:
-            queue = ["pfifo", "limit", 10_000]
+            queue, batch = ["pfifo", "limit", 10_000], 65536
         else:
             # A millisecond's worth: a larger burst would let whole messages through at memory speed.
             burst = max(int(bits_per_second(rate) / 8 / 1000), 4096)
             queue = ["tbf", "rate", rate, "burst", burst, "latency", "50ms"]
+            # tbf cuts a batch of packets that exceeds its burst into single ones, each with a timer. That is
+            # a network card's work, and at 100 Mbit/s it would take a fifth of the hosts' cores.
+            batch = min(max(burst * 9 // 10, 4096), 65536)
         for end in (self, self.far_end):
+            end.owner.run("ip", "link", "set", "dev", end.name, "gso_max_size", batch)
             end.owner.run("tc", "qdisc", "replace", "dev", end.name, "root", *queue)
 
     def cut(self) -> None:
