@@ -11,7 +11,7 @@ import click
 
 from benchmarks import harness
 from benchmarks.harness import list_option, one_of, parse_rate
-from benchmarks.training_methods import BEST, METHODS, ONE_HOST, tuned
+from benchmarks.training_methods import BEST, METHODS, ONE_HOST, TUNING_SEED, tuned
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -76,16 +76,17 @@ def main(context, results):
 @text_option
 @click.pass_obj
 def curves(results, methods, seeds, steps, device, jobs, text):
-    """Validation loss against tokens, on loopback. Only the runs that the results lack are made."""
-    import torch
+    """Validation loss against tokens, on loopback. Only the runs that the results lack are made.
 
+    The first --steps is the length at which methods are tuned and compared. A larger one later adds longer
+    runs, for the time to one host's final loss.
+    """
     from benchmarks.training_curves import fill_in
 
-    processor = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    record = results.read("curves") or {"steps": steps, "device": processor, "runs": []}
-    if record["steps"] != steps:
-        raise click.ClickException(f"The curves so far have {record['steps']} steps. Use other --results.")
-    options = {"names": methods, "seeds": seeds, "text": text, "device": device, "jobs": jobs}
+    if TUNING_SEED in seeds:
+        raise click.BadParameter(f"{TUNING_SEED} is kept for tuning.", param_hint="--seeds")
+    record = results.read("curves") or {"steps": steps, "runs": []}
+    options = {"names": methods, "seeds": seeds, "steps": steps, "text": text, "device": device, "jobs": jobs}
     fill_in(record, lambda: results.write("curves", record), **options)
     results.show()
 

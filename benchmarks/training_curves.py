@@ -7,29 +7,34 @@ import itertools
 import time
 
 from benchmarks.harness import note
-from benchmarks.training_methods import METHODS, TUNING_SEED, tuned
+from benchmarks.training_methods import KEEP_HEAP, METHODS, TUNING_SEED, tuned
 from lab import Local, results
 
 POINTS = 30
+_KEYS = ("method", "settings", "seed", "steps")
 
 
-def missing_runs(runs, names, seeds):
-    """Method by method, so that an interruption leaves whole results."""
-    wanted = []
+def missing_runs(record, names, seeds, steps):
+    """Method by method, so that an interruption leaves whole results. Trials have the record's own length."""
+    runs, wanted = record["runs"], []
     for name in names:
-        wanted += [(name, trial, TUNING_SEED) for trial in METHODS[name].trials]
-        wanted += [(name, best, seed) for seed in seeds if (best := tuned(runs, name))]
-    done = [(run["method"], run["settings"], run["seed"]) for run in runs]
+        if not tuned(runs, name):
+            wanted += [(name, trial, TUNING_SEED, record["steps"]) for trial in METHODS[name].trials]
+        wanted += [(name, best, seed, steps) for seed in seeds if (best := tuned(runs, name))]
+    done = [tuple(run[key] for key in _KEYS) for run in runs]
     return [run for run in wanted if run not in done]
 
 
-def fill_in(record, save, *, names, seeds, text, device, jobs):
+def fill_in(record, save, *, names, seeds, steps, text, device, jobs):
     """Add to `record` the runs that it lacks, `jobs` at a time, and call `save` after each."""
+    import torch
+
     from benchmarks.training_host import run_curves
 
+    processor = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     runs, numbers = record["runs"], itertools.count()
     with Local() as local:
-        env = {"GLOO_SOCKET_IFNAME": "lo"}
+        env = {"GLOO_SOCKET_IFNAME": "lo", **KEEP_HEAP}
         pairs = [
             [
                 local.start(run_curves, rank, local.directory / f"gloo-{job}", text, device, env=env)
@@ -38,19 +43,19 @@ def fill_in(record, save, *, names, seeds, text, device, jobs):
             for job in range(jobs)
         ]
         busy = {}
-        while (waiting := missing_runs(runs, names, seeds)) or busy:
+        while (waiting := missing_runs(record, names, seeds, steps)) or busy:
             waiting = [run for run in waiting if run not in busy.values()]
             for job, pair in enumerate(pairs):
                 results([process for process in pair if not process.running])  # Raises why it ended.
                 if job in busy and (curves := pair[0].drain("curve")):
-                    name, settings, seed = busy.pop(job)
+                    run = dict(zip(_KEYS, busy.pop(job), strict=True))
                     curve = [[tokens, loss] for tokens, loss, _ in curves[0]]
-                    runs.append({"method": name, "settings": settings, "seed": seed, "curve": curve})
+                    runs.append(run | {"device": processor, "curve": curve})
                     save()
-                    note(f"{name} {settings} seed {seed}: {curve[-1][1]} in {curves[0][-1][2]:.0f} s")
+                    note(f"{run}: {curve[-1][1]} in {curves[0][-1][2]:.0f} s")
                 elif job not in busy and waiting:
-                    name, settings, seed = busy[job] = waiting.pop(0)
-                    order = {"name": name, "settings": settings, "seed": seed, "steps": record["steps"]}
+                    name, settings, seed, length = busy[job] = waiting.pop(0)
+                    order = {"name": name, "settings": settings, "seed": seed, "steps": length}
                     order |= {"points": POINTS, "group_name": f"{local.env['RINGLET_NAME']}-{next(numbers)}"}
                     for process in pair[: METHODS[name].hosts]:
                         process.tell(order)

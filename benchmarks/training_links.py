@@ -1,6 +1,7 @@
 """The measurements that need a link: two hosts with one core each, in network namespaces."""
 
 import contextlib
+import math
 import statistics
 import time
 
@@ -9,11 +10,11 @@ import numpy as np
 import ringlet
 from benchmarks import harness
 from benchmarks.harness import note
-from benchmarks.training_methods import METHODS, ONE_HOST
+from benchmarks.training_methods import KEEP_HEAP, METHODS, ONE_HOST
 from lab import Lab, listen, report, results
 
 PATIENCE = 3600
-TURN_STEPS = 6
+TURN_STEPS = 8
 COMPRESSIONS = {
     "float32": None,
     "bf16": {"method": "bf16"},
@@ -28,7 +29,7 @@ def two_hosts(rate, target, *args):
     """Yields the hosts, and their processes of `target(rank, store, *args)`."""
     with Lab() as lab:
         hosts = [lab.hosts(1, rate=rate, core=core)[0] for core in (harness.cores() * 2)[:2]]
-        store, env = lab.directory / "gloo", {"GLOO_SOCKET_IFNAME": "eth0"}
+        store, env = lab.directory / "gloo", {"GLOO_SOCKET_IFNAME": "eth0", **KEEP_HEAP}
         pair = [host.start(target, rank, store, *args, env=env) for rank, host in enumerate(hosts)]
         yield hosts, pair
         ask(pair, None)
@@ -58,8 +59,8 @@ def take_turns(entries, *, rate, rounds, text, slow_host=False):
         for number in range(rounds + 1):
             note(f"round {number} of {rounds}" if number else "warming up")
             for index, (label, (name, settings, ranks)) in enumerate(entries.items()):
-                in_rounds = METHODS[name].kind == "diloco"
-                count = 1 if in_rounds else TURN_STEPS if number else 3
+                length = (METHODS[name].options | settings).get("local_steps", 1)
+                count = math.ceil((TURN_STEPS if number else 3) / length)
                 if not number and settings.get("balanced"):
                     count *= 3
                 tokens, seconds = zip(*ask(pair, [index, count, ranks], "turn"), strict=True)

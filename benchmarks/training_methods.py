@@ -7,6 +7,9 @@ BATCH = 8  # windows of 128 bytes, for each host and step
 TOKENS = BATCH * 128
 ONE_HOST, DDP, BEST = "one-host", "ddp", "diloco-streamed"
 TUNING_SEED = 0
+# For every method alike. Otherwise glibc hands a step's activations back to the kernel, and in a virtual
+# machine the page faults of the next step can cost more than the exchange that is being measured.
+KEEP_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,19 @@ _INT8 = {"compression": {"method": "int8"}}
 
 METHODS = {
     BEST: Method(
-        "DiLoCo, streamed, int8",
+        "DiLoCo, streamed, int8, 3 steps",
+        "diloco",
+        _outer((1.4e-3, 3, 1.0, 0.0)),
+        {"fragments": 2, "overlap": 1, **_INT8},
+    ),
+    "diloco-streamed-4": Method(
+        "DiLoCo, streamed, int8, 4 steps",
+        "diloco",
+        _outer((1.4e-3, 4, 1.0, 0.0)),
+        {"fragments": 3, "overlap": 1, **_INT8},
+    ),
+    "diloco-streamed-10": Method(
+        "DiLoCo, streamed, int8, 10 steps",
         "diloco",
         _outer((1.5e-3, 10, 0.8, 0.5), (2e-3, 10, 1.0, 0.0), (1e-3, 10, 1.0, 0.6)),
         {"fragments": 4, "overlap": 1, **_INT8},
@@ -57,6 +72,8 @@ METHODS = {
 
 def tuned(runs: list[dict], name: str) -> dict | None:
     """The trial with the lowest final loss on the tuning seed, or None until all have run."""
+    if len(METHODS[name].trials) == 1:
+        return METHODS[name].trials[0]
     tried = [run for run in runs if run["method"] == name and run["seed"] == TUNING_SEED]
     if any(trial not in [run["settings"] for run in tried] for trial in METHODS[name].trials):
         return None

@@ -20,7 +20,8 @@ def show(read, plot):
         print_speed(speed, rates, seeded)
     if seeded:
         print_quality(curves, seeded)
-        means = {name: list(rows.mean(axis=0).T) for name, rows in seeded.items()}
+        # The longest run of each method, as that shows whether it gets to one host's loss.
+        means = {name: list(lengths[max(lengths)].mean(axis=0).T) for name, lengths in seeded.items()}
         for name in means.keys() & rates.keys():
             means[name].append(means[name][0] / rates[name])
         draw(means, speed and speed["rate"], plot)
@@ -32,14 +33,16 @@ def show(read, plot):
 
 
 def seeded_curves(runs):
-    """By method, an array of [seed, point, (tokens, loss)], without the tuning seed, which would flatter."""
+    """By method and steps, an array of [seed, point, (tokens, loss)]. The tuning seed would flatter."""
     found = {}
-    for name in METHODS:
-        wanted = (name, tuned(runs, name))
-        chosen = [run for run in runs if (run["method"], run["settings"]) == wanted]
-        if curves := [run["curve"] for run in chosen if run["seed"] != TUNING_SEED]:
-            found[name] = np.array(curves)
-    return found
+    for run in runs:
+        if run["seed"] != TUNING_SEED and run["settings"] == tuned(runs, run["method"]):
+            found.setdefault(run["method"], {}).setdefault(run["steps"], []).append(run["curve"])
+    return {
+        name: {steps: np.array(curves) for steps, curves in sorted(found[name].items())}
+        for name in METHODS
+        if name in found
+    }
 
 
 def reached(x, losses, target):
@@ -52,28 +55,39 @@ def reached(x, losses, target):
 
 
 def print_quality(record, seeded):
-    finals = {name: curves[:, -1, 1] for name, curves in seeded.items()}
+    steps, runs = record["steps"], record["runs"]
+    finals = {name: lengths[steps][:, -1, 1] for name, lengths in seeded.items() if steps in lengths}
     rows = []
-    for name, losses in finals.items():
-        tried = [run for run in record["runs"] if run["method"] == name and run["seed"] == TUNING_SEED]
-        settings = ", ".join(f"{key}={value:g}" for key, value in tuned(record["runs"], name).items())
+    for name, losses in sorted(finals.items(), key=lambda item: item[1].mean()):
+        settings = ", ".join(f"{key}={value:g}" for key, value in tuned(runs, name).items())
         gap = f"{losses.mean() / finals[DDP].mean() - 1:+.1%}" if DDP in finals else ""
-        rows.append([LABELS[name], ", ".join(f"{loss:.3f}" for loss in losses), gap, len(tried), settings])
-    title = f"Validation loss after {record['steps'] * 2 * TOKENS:,} tokens ({record['device']})"
-    print_table(title, ["Method", "Loss, by seed", "Against DDP", "Trials", "Best settings"], rows)
+        devices = {run["device"] for run in runs if (run["method"], run["steps"]) == (name, steps)}
+        by_seed = ", ".join(f"{loss:.3f}" for loss in losses)
+        rows.append([LABELS[name], by_seed, gap, len(METHODS[name].trials), settings, ", ".join(devices)])
+    header = ["Method", "Loss, by seed", "Against DDP", "Trials", "Best settings", "Ran on"]
+    print_table(f"Validation loss after {steps * 2 * TOKENS:,} tokens", header, rows)
+
+
+def time_to_loss(lengths, rate, target):
+    """The seconds of each seed, in the shortest run where all get to `target`; or else a lower bound."""
+    for curves in lengths.values():
+        tokens = [reached(*curve.T, target) for curve in curves]
+        if None not in tokens:
+            return ", ".join(f"{count / rate:.0f}" for count in tokens)
+    return f"over {curves[0, -1, 0] / rate:.0f}"
 
 
 def print_speed(record, rates, seeded):
-    means = {name: curves.mean(axis=0).T for name, curves in seeded.items()}
+    alone = seeded[ONE_HOST][min(seeded[ONE_HOST])][:, -1].mean(axis=0) if ONE_HOST in seeded else None
     rows = []
     for name, rate in sorted(rates.items(), key=lambda item: -item[1]):
-        times = ["", ""]
-        if name in means and ONE_HOST in means:
-            tokens, losses = means[name]
-            needed = reached(tokens, losses, means[ONE_HOST][1][-1])
-            times = [f"{tokens[-1] / rate:.0f}", "not reached" if needed is None else f"{needed / rate:.0f}"]
-        rows.append([LABELS[name], _range(record["samples"][name]), f"{rate / rates[ONE_HOST]:.2f}x", *times])
-    header = ["Method", "Tokens/s", "Against one host", "Whole run (s)", "To one host's final loss (s)"]
+        seconds = ""
+        if alone is not None and name in seeded:
+            tokens, loss = alone
+            seconds = f"{tokens / rate:.0f}" if name == ONE_HOST else time_to_loss(seeded[name], rate, loss)
+        speed = f"{rate / rates[ONE_HOST]:.2f}x"
+        rows.append([LABELS[name], _range(record["samples"][name]), speed, seconds])
+    header = ["Method", "Tokens/s", "Against one host", "To one host's final loss (s)"]
     print_table(f"Speed at {record['rate']} ({record['machine']})", header, rows)
 
 
