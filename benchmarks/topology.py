@@ -1,9 +1,10 @@
 """What measuring the network gains, and what it costs where there is nothing to gain.
 
-Prints the share of bytes on the faster of two links, the chosen ring against the worst on two islands, and
-the time to the first sums on a flat network.
+Prints the share of bytes on the faster of two links, the chosen ring against the worst on two islands, three
+hosts cabled to each other against three on a switch, and the time to the first sums on a flat network.
 """
 
+import itertools
 import time
 
 import click
@@ -84,6 +85,19 @@ def two_islands(each, mebibytes, repeats):
     ]
 
 
+def triangle(rate, mebibytes, repeats):
+    seconds = []
+    for cabled in False, True:
+        with Lab() as lab:
+            hosts = [lab.host() for _ in range(3)] if cabled else lab.hosts(3, rate=rate)
+            for pair in itertools.combinations(hosts, 2) if cabled else ():
+                lab.cable(*pair, rate=rate)
+            times = results([host.start(summer, 3, mebibytes, 1 + repeats) for host in hosts], _PATIENCE)
+        seconds.append(np.median(np.max(times, axis=0)[1:]))
+    switch, cables = seconds
+    return [rate, mebibytes, f"{switch:.3f}", f"{cables:.3f}", f"{switch / cables:.2f}x"]
+
+
 def starter(size):
     report("imported")
     listen(_PATIENCE)
@@ -121,6 +135,11 @@ def main(islands, hosts, repeats):
         f"Two 1 Gbit/s islands joined at 100 Mbit/s: a sum of 4 MiB, median of {repeats}",
         ["hosts", "chosen ring: crossings", "s", "worst ring: crossings", "s", "gain"],
         [two_islands(each, 4, repeats) for each in islands],
+    )
+    harness.print_table(
+        f"Three hosts, median of {repeats} sums",
+        ["links", "MiB", "on a switch, s", "a cable for each pair, s", "gain"],
+        [triangle("100mbit", 8, repeats), triangle("1gbit", 25, repeats)],
     )
     harness.print_table(
         f"One 1 Gbit/s switch; all hosts share {harness.machine()}",

@@ -33,9 +33,9 @@ def build(place, schedule, *arguments):
     return builder.finish()
 
 
-def plans(size, schedule, *arguments):
+def plans(size, schedule, *arguments, both_ways=False):
     order = tuple(random.Random(size).sample(range(size), size))
-    return [build(Place(rank, order, 64, 2), schedule, *arguments) for rank in range(size)]
+    return [build(Place(rank, order, 64, 2, both_ways), schedule, *arguments) for rank in range(size)]
 
 
 def outcomes(plans):
@@ -60,6 +60,18 @@ def test_all_reduce_counts_each_member_once(size):
     for schedule, nbytes in cases:
         for member in outcomes(plans(size, schedule, form(nbytes))):
             assert member.read(RESULT, nbytes) == summed(size, 0, nbytes)
+
+
+@pytest.mark.parametrize("size", range(3, 8))
+def test_a_ring_in_both_directions_gives_each_neighbour_half(size):
+    for nbytes in (1, 64 * size + 1, 64 * size * 4 + 70, 64 * size * 6):
+        every_plan = plans(size, ring, form(nbytes), both_ways=True)
+        for member in outcomes(every_plan):
+            assert member.read(RESULT, nbytes) == summed(size, 0, nbytes)
+    for plan in every_plan:
+        sends = [step for step in plan.lane(OUTBOUND) if step.action == SEND]
+        sent = [sum(step.amount for step in sends if step.target == peer) for peer in plan.peers]
+        assert sent == [nbytes * (size - 1) // size] * 2
 
 
 @every_size

@@ -3,8 +3,10 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 
+import ringlet
 from lab import wait_until
 from ringlet._group.ring_order import Pair, Tiers, arrange, hops
 from tests.networks.members import Job
@@ -26,6 +28,32 @@ def test_the_ring_follows_link_local_cables_beside_a_slow_network(lab):
     job = Job(hosts)
     assert set(hops(agreed_ring(job)["ring"])) == set(hops([host.name for host in cabled]))
     wait_until(lambda: job.share(hosts[0].interface) < 0.05, timeout=10)
+
+
+def backward_share(group, method):
+    """After a large weighted mean, the part of the epoch's bytes that went to this member's predecessor."""
+    pattern = np.resize(np.arange(-127, 129).clip(max=127), 3 << 19).astype(np.float32)
+    compression = method and ringlet.Compression(method)
+    mean = group.all_reduce(pattern * (group.rank + 1), "mean", weight=group.rank, compression=compression)
+    np.testing.assert_allclose(mean, pattern * 8 / 3, rtol=1e-5)
+    wire = group._runner.wire_of(None)
+    return wire.sent(wire.place.neighbour(-1)) / sum(map(wire.sent, range(group.size)))
+
+
+@pytest.mark.parametrize("method", [None, "int8"])
+@pytest.mark.parametrize("wiring, share", [("cables", 0.5), ("switch", 0), ("one host on a switch", 0)])
+def test_the_ring_runs_both_ways_only_if_every_host_has_two_cables(lab, method, wiring, share):
+    if wiring == "cables":
+        hosts = [lab.host() for _ in range(3)]
+        for pair in itertools.combinations(hosts, 2):
+            lab.cable(*pair)
+    else:
+        hosts = lab.hosts(3, rate="100mbit")
+        if wiring != "switch":
+            lab.cable(*hosts[:2], rate="1gbit")
+    job = Job(hosts)
+    job.do("describe")
+    assert job.do("tests.networks.test_rings:backward_share", method) == pytest.approx([share] * 3, abs=0.01)
 
 
 def test_the_ring_crosses_between_two_islands_only_twice(lab):

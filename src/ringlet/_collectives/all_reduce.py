@@ -24,6 +24,7 @@ from ringlet._collectives.calls import (
     describe,
     specs_of,
 )
+from ringlet._collectives.directions import settle_directions
 from ringlet._collectives.doubling import doubling
 from ringlet._collectives.exchange import exchange
 from ringlet._collectives.forms import Form, Reduction
@@ -77,6 +78,7 @@ class _AllReduce(Operation):
         self._targets = targets
 
     def run(self, wire: Wire) -> int:
+        settle_directions(wire, self._call.nbytes)
         return wire.run(wire.plan(reduce_everywhere, self._form), self._sources)
 
     def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
@@ -98,6 +100,7 @@ class _WeightedMean(_AllReduce):
         if not self.nbytes:
             wire.workspace.result(1)[0] = 0
             return 1
+        settle_directions(wire, self.nbytes)
         return wire.run(wire.plan(reduce_everywhere, self._form), sources, weights=weights)
 
     def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:

@@ -44,6 +44,7 @@ class Place:
     order: tuple[int, ...]  # ranks in ring order
     segment: int = SEGMENT  # most bytes in a record; a multiple of ALIGNMENT
     window: int = WINDOW  # segments that a member sends before it needs an answer to the first
+    both_ways: bool | None = None  # every other stripe goes round backwards; None until that is settled
 
     @property
     def size(self) -> int:

@@ -3,6 +3,7 @@
 import socket
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ringlet._collectives.builder import SEGMENT, WINDOW, Builder, Place
@@ -27,6 +28,7 @@ class Wire:
     closes them, but only once no run is in progress. `watch(rank, idle_seconds)` is called every 50 ms of a
     run, with the rank being waited for (or -1) and the time since a byte moved; it raises to stop the run.
     Beside a busy Python thread, and only while bytes move, the calls may be up to 250 ms apart.
+    `interface(rank)` names the interface that a connection leaves by, or is empty.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Wire:
         encrypt: bool,
         connect: Callable[[Sequence[int]], Sequence[Connection]],
         watch: Callable[[int, float], None],
+        interface: Callable[[int], str] = lambda rank: "",
         segment: int = SEGMENT,
         window: int = WINDOW,
         executor: str | None = None,
@@ -48,7 +51,7 @@ class Wire:
         self.size = len(self.members)
         self.workspace = workspace
         self.place = Place(rank, tuple(order), segment, window)
-        self._connect = connect
+        self._connect, self._interface = connect, interface
         self._counters = new_counters(self.size)
         self._executor = new_executor(executor, self._counters, encrypt, watch)
         self._linked: set[int] = set()
@@ -83,6 +86,16 @@ class Wire:
     def waited(self) -> float:
         """Seconds spent so far waiting for the first record of operations: for peers, not for the network."""
         return self._counters[WAITED] / 1e9
+
+    def interfaces(self, ranks: Sequence[int]) -> list[str]:
+        """For operations: where the links to `ranks` leave. Those members must be opening theirs too."""
+        if unlinked := set(ranks) - self._linked:
+            self._link(sorted(unlinked))
+        return list(map(self._interface, ranks))
+
+    def set_both_ways(self, both_ways: bool) -> None:
+        self.place = replace(self.place, both_ways=both_ways)
+        self._plans, self._plan_bytes = {}, 0
 
     def plan(self, schedule: Callable[..., None], *arguments: Any) -> Plan:
         """For operations: the plan that `schedule(builder, *arguments)` writes, cached by those arguments."""

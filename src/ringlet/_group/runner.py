@@ -181,6 +181,7 @@ class Runner:
                 encrypt=view.encrypt,
                 connect=self._connect,
                 watch=self._watch,
+                interface=self._interface,
             )
             self._view = view
         return view, self._wire
@@ -227,6 +228,12 @@ class Runner:
         self._note_wait(time.monotonic() - started)
         self.lines = self.lines | {line.card.id: line for line in lines}
         return [line.connection for line in lines]
+
+    def _interface(self, rank: int) -> str:
+        assert self._view is not None
+        host = self.lines[self._view.members[rank]].local_host
+        local = self._node.switchboard.local
+        return next((own.interface for own in local if own.host == host and not own.loopback), "")
 
     def _repair(self, view: View, number: int) -> Result:
         node, holders = self._node, view.holders()

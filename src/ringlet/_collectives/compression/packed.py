@@ -19,6 +19,7 @@ from ringlet import _kernels
 from ringlet._collectives.builder import Builder
 from ringlet._collectives.calls import Spec
 from ringlet._collectives.compression.compressor import FLOAT32, PENDING, Compressor, Placement, place
+from ringlet._collectives.directions import settle_directions
 from ringlet._collectives.plan import INBOUND, NOTHING, OUTBOUND, RESULT, Merge, Operand
 from ringlet._collectives.ring import ring
 from ringlet._collectives.wire import Wire
@@ -98,6 +99,7 @@ class Packed(Compressor):
 
     def run(self, wire: Wire, sources: Sequence[Array], weights: Sequence[float] | None) -> int:
         form = PackedForm(self._name, self._placement, weights is not None)
+        settle_directions(wire, form.offset(form.units))
         return wire.run(wire.plan(reduce_packed, form), sources, self.extras(), weights)
 
     def decode(self, result: memoryview, outputs: Sequence[Array]) -> bool:
