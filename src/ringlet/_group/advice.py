@@ -84,8 +84,8 @@ def remedy(bytes_per_operation: float, sent_per_byte: float) -> str:
         return "Its calls are small, and each costs a round trip: pass a list or dict of arrays to one call."
     if sent_per_byte > 0.9:
         return (
-            'To send less, pass compression=ringlet.Compression("int8"), or "powersgd" for far less; '
-            f"to send less often, use DiLoCo. {predict}"
+            'To send a quarter, pass compression=ringlet.Compression("int8"); to send less often too, use '
+            f"DiLoCo with overlap=1. {predict}"
         )
-    stronger = 'try Compression("powersgd"), or ' if sent_per_byte > 0.1 else ""
-    return f"It already compresses, so {stronger}send less often with DiLoCo. {predict}"
+    stronger = ', or try Compression("powersgd")' if sent_per_byte > 0.1 else ""
+    return f"It already compresses, so send less often with DiLoCo{stronger}. {predict}"
