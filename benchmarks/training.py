@@ -54,7 +54,7 @@ def rate_option(default):
 text_option = click.option(
     "--text", type=click.Path(exists=True, dir_okay=False, resolve_path=True), help="Default: the Bible."
 )
-rounds_option = click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
+rounds_option = click.option("--rounds", type=click.IntRange(min=1), default=7, show_default=True)
 
 
 @click.group(help=__doc__)
@@ -111,7 +111,7 @@ def speed(results, methods, rate, rounds, text):
 
 
 @main.command()
-@methods_option([BEST, "powersgd"])
+@methods_option([BEST, "diloco-streamed-10"])
 @rate_option("100mbit")
 @rounds_option
 @text_option

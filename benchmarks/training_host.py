@@ -14,6 +14,7 @@ import ringlet.torch
 from benchmarks.training_methods import BATCH, METHODS, TOKENS
 from examples.gpt import GPT, read_text, windows_of
 from lab import listen, report
+from ringlet._training.balancer import _busy_clock
 
 HELD_OUT = 128  # One window in this many is for validation.
 WARM_UP = 0.05
@@ -126,10 +127,10 @@ class Training:
         # A step ends only when the next is asked for, and the balancer must not take a pause for work.
         for step in self.group.steps(self._steps // length, state):
             if step.index:
-                paused = time.perf_counter()
+                paused = _busy_clock()
                 yield step.index * length * 2 * TOKENS
                 if self._balanced:
-                    state["balancer"]._began += time.perf_counter() - paused
+                    state["balancer"]._began += _busy_clock() - paused
             train(self._windows[torch.from_numpy(sampler.batch())], step.index * length)
         yield self._steps * 2 * TOKENS
 
@@ -163,7 +164,7 @@ def run_curves(rank, store, text, device):
 def run_turns(rank, store, text, entries):
     """Keep a run of each entry open, and time as many more steps of one as the parent asks for."""
     start_gloo(store, rank)
-    setup = {"data": load(text, "cpu"), "steps": 10_000, "seed": 0, "rank": rank}
+    setup = {"data": load(text, "cpu"), "steps": 12_000, "seed": 0, "rank": rank}
     with contextlib.ExitStack() as stack:
         runs, seen = [], [0] * len(entries)
         for index, (name, settings) in enumerate(entries):

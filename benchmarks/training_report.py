@@ -1,11 +1,12 @@
 """The tables and the plot of docs/slow-networks.md, from whichever results exist."""
 
+import itertools
 import statistics
 
 import numpy as np
 
 from benchmarks.harness import note, print_table
-from benchmarks.training_methods import DDP, METHODS, ONE_HOST, TOKENS, TUNING_SEED, tuned
+from benchmarks.training_methods import BEST, DDP, METHODS, ONE_HOST, TOKENS, TUNING_SEED, tuned
 from ringlet._extras import require
 
 LABELS = {name: method.label for name, method in METHODS.items()}
@@ -132,8 +133,10 @@ def draw(curves, link, path):
     """Each curve is its tokens, its losses and, if its speed on `link` is known, its seconds."""
     figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 4.6), layout="constrained")
     by_tokens, *by_time = figure.subplots(1, 2 if link else 1, sharey=True, squeeze=False)[0]
-    for index, (name, (tokens, losses, *seconds)) in enumerate(curves.items()):
-        style = {"color": "black" if name == ONE_HOST else f"C{index}", "linewidth": 1.3}
+    colours = (f"C{index}" for index in itertools.count())
+    for name, (tokens, losses, *seconds) in curves.items():
+        leading = name in (BEST, ONE_HOST)
+        style = {"color": "black" if leading else next(colours), "linewidth": 2 if leading else 1.1}
         style["linestyle"] = "--" if METHODS[name].kind in ("alone", "ddp") else "-"
         by_tokens.plot(tokens / 1e6, losses, label=LABELS[name], **style)
         if seconds:
