@@ -179,6 +179,9 @@ class Network:
                 self._redialling.add((caller, callee))
                 self._clock.after(SILENCE / 3, self._redial, caller, callee)
         else:
+            # The kernel accepts before the handshake, and both ends may be dialling.
+            node.host_answered(callee)
+            peer.host_answered(caller)
             link = Link(caller, callee, next(self._serials))
             links.append(link)
             for pipe in link.inbound.values():

@@ -122,6 +122,7 @@ class Node:
             core.died(peer, "has exited")
         elif item is CLOSED or isinstance(item, tuple):
             del self.links[peer]
+            core.tick(self.now)  # The silence is counted back from now.
             core.link_down(peer, 0.0 if item is CLOSED else item[1])
             self.world.network.dial_soon(self.name, peer)
         else:

@@ -5,6 +5,7 @@ from itertools import combinations
 
 import pytest
 
+from ringlet._membership.liveness import Liveness
 from ringlet._membership.messages import Accept, Decided, Prepare, Promise
 from ringlet._membership.view import Terms, View
 from tests.simulator.network import SILENCE, STALL
@@ -115,6 +116,16 @@ def test_an_even_split_stops_both_halves_and_loses_nobody_when_it_heals(seed):
     world.heal()
     world.reunite()
     assert {view.members for view in world.monitor.views()} == {tuple("abcd")}
+
+
+def test_a_silence_counts_from_the_last_answer_and_not_from_a_later_ping():
+    liveness = Liveness(SILENCE, STALL)
+    liveness.link_up("b")
+    liveness.now = 1.0
+    assert liveness.probe("b")
+    liveness.now = SILENCE
+    liveness.link_down("b", silent_for=SILENCE)
+    assert liveness.suspected("b") and liveness.trouble("b") == f"has been unreachable for {SILENCE:g} s"
 
 
 def test_a_minority_stops_and_rejoins_with_the_state_of_the_majority():

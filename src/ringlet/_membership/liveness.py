@@ -46,8 +46,9 @@ class Liveness:
         if not self.dead(peer):
             state = self._peer(peer)
             # The links that one cut breaks do not reach `silence` together. This one may be just short of
-            # it, while another, which returns next, is past it.
-            was_cut = not state.up and self.now - state.contact >= self.silence / 4
+            # it, while another, which returns next, is past it. `contact` cannot tell how long it was down,
+            # as the host answers a dial just before the link is up.
+            was_cut = not state.up and self.quiet_for(peer) >= self.silence / 4
             self._peers[peer] = _Peer(True, self.now, returned=self.now if was_cut else state.returned)
             self._sound.add(peer)
 
@@ -56,7 +57,7 @@ class Liveness:
         self._sound.discard(peer)
         state.up = False
         state.contact = self.now - silent_for
-        if state.overdue is None:
+        if state.overdue is None or state.overdue > state.contact:
             state.overdue = state.contact
 
     def host_answered(self, peer: str) -> None:
