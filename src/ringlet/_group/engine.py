@@ -41,12 +41,22 @@ class Engine:
     def __init__(self, settings: Settings, options: NodeOptions) -> None:
         """Nothing is heard or said before `start`. Raises `RingletError` if a key cannot be read."""
         outlets = Outlets.from_environment()
-        self.node = node = Node(settings, options)
         self.stats = Stats()
         self.runners: list[Runner] = []
         # What to do at interpreter exit, and in a forked child. A group adds its own.
         self.at_exit: Callable[[bool], None] = lambda hurry: self.close(hurry=hurry)
         self.hurried = False
+        self.node = Node(settings, options)
+        try:
+            self._assemble(outlets)
+            _close_at_exit()
+        except BaseException:
+            self.node.close()
+            raise
+        _open.add(self)
+
+    def _assemble(self, outlets: Outlets) -> None:
+        node = self.node
         self._links = RingLinks(node)
         self.mailbox = Mailbox(node)
         self.survey = Survey(node, lambda: [(r.membership, r.open_lines()) for r in self.runners])
@@ -54,8 +64,6 @@ class Engine:
         repair.serve(node, self._latest_result)
         watch.serve(node, lambda group: runner.watch if (runner := self._runner(group)) else None)
         node.listeners.append(self._note)
-        _open.add(self)
-        _close_at_exit()
 
     def start(self) -> None:
         try:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from ringlet._errors import RingletError
+from ringlet._group.threads import start_thread
 from ringlet._network.sockets import new_loop
 
 log = logging.getLogger("ringlet")
@@ -23,8 +24,11 @@ class LoopThread:
         self.loop = new_loop()
         self.loop.set_exception_handler(self._report)
         self.forked = False
-        self._thread = threading.Thread(target=self.loop.run_forever, name="ringlet-node", daemon=True)
-        self._thread.start()
+        try:
+            self._thread = start_thread("ringlet-node", self.loop.run_forever)
+        except BaseException:
+            self.loop.close()
+            raise
 
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
@@ -73,12 +77,13 @@ class LoopThread:
             raise RingletError("the group was closed")
         return tasks[0].result()
 
-    def close(self, last_work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def close(self, last_work: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
         """Run `last_work`, cancel whatever else is left, and end the thread."""
 
         async def finish() -> None:
             try:
-                await last_work()
+                if last_work:
+                    await last_work()
             finally:
                 if others := asyncio.all_tasks() - {asyncio.current_task()}:
                     for task in others:

@@ -98,7 +98,11 @@ class Node:
         self._timer: asyncio.TimerHandle | None = None
         self._ticking_fast = False
         self.thread = LoopThread()
-        self.thread.run(self._assemble)
+        try:
+            self.thread.run(self._assemble)
+        except BaseException:
+            self.thread.close()
+            raise
 
     async def _assemble(self) -> None:
         settings = self.settings

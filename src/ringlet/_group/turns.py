@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from ringlet._group.member import Member
+from ringlet._group.threads import start_thread
 from ringlet._group.waiting import waited
 
 log = logging.getLogger("ringlet")
@@ -77,8 +78,7 @@ class Worker:
         with self._lock:
             if not self._closed:
                 if self._thread is None:
-                    self._thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-                    self._thread.start()
+                    self._thread = start_thread(self._name, self._work)
                 self._jobs.put(job)
                 return
         job()
@@ -115,8 +115,15 @@ class Turns:
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future(self.callbacks.submit)
         with self._submitting:
-            self.waiting.append(future)
-            self._operations.submit(lambda: self._run(job, future))
+            try:
+                self.waiting.append(future)
+                self._operations.submit(lambda: self._run(job, future))
+            except BaseException as error:
+                # Ctrl-C: the job may not be queued, and then a later call would wait for it for good.
+                if future in self.waiting:
+                    self.waiting.remove(future)
+                    future.set_exception(error)
+                raise
         return future
 
     def aside(self, *, drained: bool) -> Future[Any]:
@@ -143,6 +150,9 @@ class Turns:
         self.callbacks.close(timeout=0.2)
 
     def _run(self, job: Callable[[], T], future: Future[T]) -> None:
+        with self._submitting:
+            if future not in self.waiting:
+                return
         with self.turn:
             try:
                 result = job()
