@@ -33,6 +33,8 @@ def _outer(*rows):
 
 
 _RATES = _rates(1e-3, 2e-3, 4e-3)
+# The two references get as many trials as all forms of streaming together.
+_REFERENCE_RATES = _rates(7e-4, 1e-3, 1.4e-3, 2e-3, 4e-3)
 _INT8 = {"compression": {"method": "int8"}}
 
 METHODS = {
@@ -54,8 +56,8 @@ METHODS = {
         _outer((1.5e-3, 10, 0.8, 0.5), (2e-3, 10, 1.0, 0.0), (1e-3, 10, 1.0, 0.6)),
         {"fragments": 4, "overlap": 1, **_INT8},
     ),
-    DDP: Method("DDP on Gloo", "ddp", _RATES),
-    ONE_HOST: Method("One host", "alone", _RATES),
+    DDP: Method("DDP on Gloo", "ddp", _REFERENCE_RATES),
+    ONE_HOST: Method("One host", "alone", _REFERENCE_RATES),
     "diloco": Method(
         "DiLoCo", "diloco", _outer((1e-3, 20, 0.7, 0.9), (1.5e-3, 20, 0.8, 0.6), (1.5e-3, 50, 0.8, 0.6))
     ),
