@@ -34,7 +34,7 @@ def _outer(*rows):
 
 _RATES = _rates(1e-3, 2e-3, 4e-3)
 # The two references get as many trials as all forms of streaming together.
-_REFERENCE_RATES = _rates(7e-4, 1e-3, 1.4e-3, 2e-3, 4e-3)
+_REFERENCE_RATES = _RATES + _rates(7e-4, 1.4e-3)
 _INT8 = {"compression": {"method": "int8"}}
 
 METHODS = {
