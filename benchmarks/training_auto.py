@@ -20,7 +20,7 @@ from benchmarks.training_links import PATIENCE, ask, two_hosts
 from benchmarks.training_methods import BATCH, TOKENS
 from lab import listen, report
 from lab.host import bits_per_second
-from ringlet._training.ladder import LADDER
+from ringlet._training.averaging.ladder import LADDER
 
 VALUES = 3.3e6
 AUTO = -1

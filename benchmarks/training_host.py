@@ -16,7 +16,7 @@ from benchmarks.training_methods import AUTO, BATCH, METHODS, PATIENCE
 from benchmarks.training_tasks import fine_tune, from_scratch
 from examples.gpt import CONTEXT
 from lab import listen, report
-from ringlet._training.balancer import _busy_clock
+from ringlet._training.data.balancer import _busy_clock
 
 WARM_UP = 0.05
 

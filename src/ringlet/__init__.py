@@ -22,10 +22,10 @@ from ringlet._node.member import Member
 from ringlet._state.local import Local
 from ringlet._telemetry.stats import Metrics
 from ringlet._topology.cluster import ClusterTopology, Link
-from ringlet._training.balancer import Balancer
-from ringlet._training.diloco import DiLoCo
-from ringlet._training.loop import Step
-from ringlet._training.sampler import Sampler
+from ringlet._training.averaging.diloco import DiLoCo
+from ringlet._training.data.balancer import Balancer
+from ringlet._training.data.sampler import Sampler
+from ringlet._training.loop.loop import Step
 
 __all__ = [
     "AutoDiscoveryBackend",

@@ -19,11 +19,11 @@ from ringlet._settings import Settings, whole
 from ringlet._state.state import State
 from ringlet._telemetry.stats import Metrics
 from ringlet._topology.cluster import ClusterTopology
-from ringlet._training.agreement import Agreement
-from ringlet._training.loop import Loop, Schedule, Step
-from ringlet._training.peers import LivePeers, close_predecessors
-from ringlet._training.phases import StepScope
-from ringlet._training.replica import LiveReplica
+from ringlet._training.loop.agreement import Agreement
+from ringlet._training.loop.loop import Loop, Schedule, Step
+from ringlet._training.loop.peers import LivePeers, close_predecessors
+from ringlet._training.loop.phases import StepScope
+from ringlet._training.loop.replica import LiveReplica
 
 
 class Group(Collectives):

@@ -12,7 +12,7 @@ from lab import listen, report, results, wait_until
 from lab.trainer import await_members, finish, train
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._membership.core import MAX_ENDED_SUBGROUPS
-from ringlet._training import admission
+from ringlet._training.loop import admission
 
 
 def test_a_newcomer_with_another_schedule_does_not_break_the_group(lab):

@@ -14,8 +14,8 @@ from ringlet._group.runner import Runner
 from ringlet._membership.view import Terms
 from ringlet._settings import Settings
 from ringlet._state.summary import Summary
-from ringlet._training.loop import Loop, Schedule
-from ringlet._training.ports import Checkpoint, Progress
+from ringlet._training.loop.loop import Loop, Schedule
+from ringlet._training.loop.ports import Checkpoint, Progress
 from tests.simulator.data import BARRIER, DataPlane, Operation
 from tests.simulator.invariants import SAVED
 from tests.simulator.network import SILENCE, STALL

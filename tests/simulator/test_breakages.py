@@ -14,8 +14,8 @@ from ringlet._membership.candidacy import Candidacy
 from ringlet._membership.core import Core
 from ringlet._membership.departures import Departures
 from ringlet._membership.liveness import Liveness
-from ringlet._training.agreement import Agreement
-from ringlet._training.phases import StepScope
+from ringlet._training.loop.agreement import Agreement
+from ringlet._training.loop.phases import StepScope
 from tests.simulator.data import plan_for
 from tests.simulator.invariants import Violation
 from tests.simulator.search import Setup, explore

@@ -25,7 +25,7 @@ import torch  # noqa: E402
 
 import ringlet.torch  # noqa: E402
 from ringlet._group.collectives import dispatcher_of  # noqa: E402
-from ringlet._training import ladder  # noqa: E402
+from ringlet._training.averaging import ladder  # noqa: E402
 from ringlet.torch import _auto  # noqa: E402
 from tests.training.dictated import INT8, ROUNDS, SPARSE, WHOLE, dictate  # noqa: E402
 

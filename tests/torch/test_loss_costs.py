@@ -3,7 +3,7 @@
 import pytest
 
 from lab import needs_module
-from ringlet._training import loss_costs
+from ringlet._training.averaging import loss_costs
 
 needs_module("torch")
 

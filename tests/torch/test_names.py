@@ -223,7 +223,7 @@ def opening_member():
     import torch
 
     import ringlet.torch
-    from ringlet._training import opening_broadcast
+    from ringlet._training.averaging import opening_broadcast
 
     opening_broadcast.BATCH_BYTES = 1 << 18
     with ringlet.join(size=2) as group:

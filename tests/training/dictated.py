@@ -1,6 +1,6 @@
 """Lets a test say which method compression="auto" uses in each step. Only for a process that it starts."""
 
-from ringlet._training import chooser, ladder
+from ringlet._training.averaging import chooser, ladder
 
 WHOLE, INT8, ROUNDS, SPARSE = 0, 1, 2, len(ladder.LADDER) - 1
 

@@ -10,7 +10,7 @@ import pytest
 import ringlet
 from lab import results
 from ringlet._group.waiting import waited
-from ringlet._training import balancer as balancing
+from ringlet._training.data import balancer as balancing
 
 
 def test_shares_are_the_best_that_a_search_finds():

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from lab import needs_module
-from ringlet._training import fingerprint as module
-from ringlet._training.fingerprint import Fingerprint, differences, fingerprint
+from ringlet._training.loop import fingerprint as module
+from ringlet._training.loop.fingerprint import Fingerprint, differences, fingerprint
 
 KEY = bytes(32)
 SCRIPT = b"#!/home/ada/venv/bin/python\nimport ringlet\n\nLR = 0.1\n"

@@ -8,7 +8,15 @@ from click.testing import CliRunner
 
 import ringlet
 from ringlet._cli import main
-from ringlet._training.ladder import ACTIVATIONS, LADDER, LONGEST_WAIT, Patience, Timing, Traffic, choose
+from ringlet._training.averaging.ladder import (
+    ACTIVATIONS,
+    LADDER,
+    LONGEST_WAIT,
+    Patience,
+    Timing,
+    Traffic,
+    choose,
+)
 
 # 13 MB of gradients, and a step of 0.3 s.
 MODEL = Traffic((65_536,) * 50, 32, 2)

@@ -7,8 +7,8 @@ import pytest
 from lab import needs_module
 from ringlet import MismatchError, Sampler
 from ringlet._state.state import State
-from ringlet._training.permutation import permute
-from ringlet._training.sampler import dealer_of
+from ringlet._training.data.permutation import permute
+from ringlet._training.data.sampler import dealer_of
 from tests.state.states import load
 
 

@@ -29,7 +29,7 @@ from ringlet._node.node import NodeOptions
 from ringlet._settings import Settings
 from ringlet._telemetry.stats import Metrics
 from ringlet._topology.cluster import ClusterTopology
-from ringlet._training.loop import Step
+from ringlet._training.loop.loop import Step
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Backend")

@@ -13,7 +13,7 @@ import numpy as np
 
 import ringlet
 from ringlet._cli.local_nodes import Event
-from ringlet._training.loss_costs import COSTS, SPARSE, STREAMED
+from ringlet._training.averaging.loss_costs import COSTS, SPARSE, STREAMED
 
 METHODS = ("plain", "bf16", "fp16", "int8", "int4", "sparse", "topk", "powersgd")
 LOCAL_STEPS = 20

@@ -19,7 +19,7 @@ from ringlet._group.engine import Engine
 from ringlet._membership.view import Terms
 from ringlet._node.node import NodeOptions
 from ringlet._settings import Settings
-from ringlet._training.fingerprint import leave_out_program
+from ringlet._training.loop.fingerprint import leave_out_program
 from ringlet.torch._pipeline import devices
 
 log = logging.getLogger("ringlet")

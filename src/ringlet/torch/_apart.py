@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ringlet._training.stream import Stream
+from ringlet._training.averaging.stream import Stream
 from ringlet.torch._names import parameters_of
 
 log = logging.getLogger("ringlet")

@@ -19,10 +19,10 @@ from ringlet._group.collectives import dispatcher_of
 from ringlet._group.waiting import waited
 from ringlet._participant import Participant, participant_of
 from ringlet._training.arguments import integer
-from ringlet._training.chooser import Chooser
-from ringlet._training.ladder import LADDER, WITHOUT_ROUNDS, Rung, Traffic
-from ringlet._training.matching import listed
-from ringlet._training.stream import Stream
+from ringlet._training.averaging.chooser import Chooser
+from ringlet._training.averaging.ladder import LADDER, WITHOUT_ROUNDS, Rung, Traffic
+from ringlet._training.averaging.matching import listed
+from ringlet._training.averaging.stream import Stream
 from ringlet.torch._apart import Apart
 from ringlet.torch._names import parameters_of
 from ringlet.torch._pipeline.devices import clock

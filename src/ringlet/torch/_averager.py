@@ -24,10 +24,10 @@ from ringlet._collectives.compression import Compression
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.future import Future
 from ringlet._training.arguments import check_group, integer, twin
-from ringlet._training.ladder import AUTO
-from ringlet._training.loss_costs import warn_of_gradients
-from ringlet._training.matching import kinds, match
-from ringlet._training.opening_broadcast import broadcast_differences
+from ringlet._training.averaging.ladder import AUTO
+from ringlet._training.averaging.loss_costs import warn_of_gradients
+from ringlet._training.averaging.matching import kinds, match
+from ringlet._training.averaging.opening_broadcast import broadcast_differences
 from ringlet.torch._auto import Auto
 from ringlet.torch._names import buffers_of, parameters_of
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from ringlet._training.fingerprint import portable
+from ringlet._training.loop.fingerprint import portable
 
 EXAMPLES = 16
 # How far to look into an example for fields, and into a data set for generators.

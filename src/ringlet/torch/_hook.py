@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ringlet._collectives.compression import Compression
 from ringlet._group.collectives import Collectives, dispatcher_of, prepare_all_reduce
 from ringlet._training.arguments import check_group, twin
-from ringlet._training.loss_costs import warn_of_gradients
-from ringlet._training.matching import kinds, match
+from ringlet._training.averaging.loss_costs import warn_of_gradients
+from ringlet._training.averaging.matching import kinds, match
 from ringlet.torch._backend.process_group import ProcessGroupRinglet
 from ringlet.torch._backend.untraced import untraced
 from ringlet.torch._backend.work import Work

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch.utils.data
 
-from ringlet._training.sampler import Sampler, dealer_of
+from ringlet._training.data.sampler import Sampler, dealer_of
 from ringlet.torch._data_sample import sample
 
 

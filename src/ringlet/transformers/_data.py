@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, IterableDataset, Subset
 
-from ringlet._training.sampler import Sampler
+from ringlet._training.data.sampler import Sampler
 from ringlet.torch import DataLoader
 from ringlet.torch._data_sample import EXAMPLES, sample
 from ringlet.transformers._progress import ENDLESS

@@ -7,7 +7,7 @@ from ringlet._api import join
 from ringlet._collectives.compression import Compression
 from ringlet._settings import Settings
 from ringlet._training.arguments import twin
-from ringlet._training.ladder import AUTO
+from ringlet._training.averaging.ladder import AUTO
 from ringlet.transformers._folder import find
 from ringlet.transformers._patch import patched
 from ringlet.transformers._run import Run

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from ringlet._participant import Participant
-from ringlet._training.fingerprint import portable
+from ringlet._training.loop.fingerprint import portable
 from ringlet.transformers._data import Data
 
 # With another value of one of these, a member would make other weights from the same gradients, or stop

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ringlet._training.sampler import Sampler, dealer_of
+from ringlet._training.data.sampler import Sampler, dealer_of
 
 ENDLESS = 1 << 62
 

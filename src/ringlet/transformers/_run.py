@@ -9,8 +9,8 @@ from ringlet._api import Group, loop_on_store
 from ringlet._collectives.compression import Compression
 from ringlet._group.collectives import dispatcher_of
 from ringlet._state.state import State
-from ringlet._training import loop as loops
-from ringlet._training.ladder import AUTO
+from ringlet._training.averaging.ladder import AUTO
+from ringlet._training.loop import loop as loops
 from ringlet._training.trainer_messages import Work
 from ringlet.torch import Averager
 from ringlet.torch._auto import Auto

@@ -13,7 +13,7 @@ from ringlet._finetune.data.chat import Passage, Renderer
 from ringlet._finetune.data.examples import Examples
 from ringlet._finetune.data.records import Record
 from ringlet._finetune.data.rows import BadData
-from ringlet._training.permutation import permute
+from ringlet._training.data.permutation import permute
 
 log = logging.getLogger("ringlet")
 

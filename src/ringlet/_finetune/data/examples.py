@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from ringlet._dtypes import Array
-from ringlet._training.permutation import permute
+from ringlet._training.data.permutation import permute
 
 IGNORED = -100
 

@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from ringlet._collectives.compression import Compression
 from ringlet._launch import takeover
-from ringlet._training.opening_broadcast import broadcast_differences
+from ringlet._training.averaging.opening_broadcast import broadcast_differences
 from ringlet.torch._backend.hosted import alias
 from ringlet.torch._backend.process_group import ProcessGroupRinglet
 from ringlet.torch._backend.untraced import untraced

@@ -18,7 +18,7 @@ from ringlet._errors import Evicted, MismatchError
 from ringlet._group import failures
 from ringlet._group.collectives import dispatcher_of
 from ringlet._group.stall_detector import ASK_EVERYONE_AFTER, REPORT_AFTER, REPORT_EVERY
-from ringlet._training.loop import Step
+from ringlet._training.loop.loop import Step
 from ringlet.torch._pipeline.snapshots import differences
 
 log = logging.getLogger("ringlet")

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ringlet._api import Group
 from ringlet._collectives.compression import Compression
-from ringlet._training.chooser import Chooser
-from ringlet._training.ladder import ACTIVATIONS, AUTO, LADDER, WITHOUT_ROUNDS, Rung, Traffic
-from ringlet._training.stream import Stream
+from ringlet._training.averaging.chooser import Chooser
+from ringlet._training.averaging.ladder import ACTIVATIONS, AUTO, LADDER, WITHOUT_ROUNDS, Rung, Traffic
+from ringlet._training.averaging.stream import Stream
 from ringlet.torch._pipeline import estimate
 from ringlet.torch._pipeline.model import Model, digest_of
 from ringlet.torch._pipeline.plan import Plan

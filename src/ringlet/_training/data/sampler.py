@@ -15,7 +15,7 @@ import numpy as np
 from ringlet._dtypes import Array
 from ringlet._participant import Participant, participant_of
 from ringlet._training.arguments import integer
-from ringlet._training.permutation import permute
+from ringlet._training.data.permutation import permute
 
 Span = tuple[int, int]
 

@@ -10,8 +10,8 @@ import msgspec
 from ringlet._errors import MismatchError, PeerLost
 from ringlet._group.runner import Runner
 from ringlet._text import printable
-from ringlet._training.phases import Phase, StepScope
-from ringlet._training.ports import Peers, Replica
+from ringlet._training.loop.phases import Phase, StepScope
+from ringlet._training.loop.ports import Peers, Replica
 from ringlet._wire import Packed
 
 log = logging.getLogger("ringlet")

@@ -18,8 +18,8 @@ from ringlet._state.snapshot import Snapshot
 from ringlet._state.state import State
 from ringlet._state.summary import Summary
 from ringlet._text import printable
-from ringlet._training.fingerprint import Fingerprint, differences, fingerprint
-from ringlet._training.ports import Checkpoint, Progress
+from ringlet._training.loop.fingerprint import Fingerprint, differences, fingerprint
+from ringlet._training.loop.ports import Checkpoint, Progress
 from ringlet._transfer import Download, Entry, Spool
 from ringlet._wire import Packed
 

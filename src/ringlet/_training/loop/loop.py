@@ -11,12 +11,12 @@ from typing import Self
 from ringlet._errors import Evicted, JoinTimeout, MismatchError, PeerLost, QuorumLost
 from ringlet._group import failures
 from ringlet._group.runner import Runner
-from ringlet._training import admission
-from ringlet._training.agreement import Agreement
-from ringlet._training.damage import DamageChecks
-from ringlet._training.meeting import Meetings
-from ringlet._training.phases import Phase, StepScope, Wish
-from ringlet._training.ports import Peers, Replica
+from ringlet._training.loop import admission
+from ringlet._training.loop.agreement import Agreement
+from ringlet._training.loop.damage import DamageChecks
+from ringlet._training.loop.meeting import Meetings
+from ringlet._training.loop.phases import Phase, StepScope, Wish
+from ringlet._training.loop.ports import Peers, Replica
 
 log = logging.getLogger("ringlet")
 

@@ -7,9 +7,9 @@ import logging
 
 from ringlet._errors import MismatchError
 from ringlet._text import printable
-from ringlet._training.agreement import Agreement
-from ringlet._training.phases import Phase
-from ringlet._training.ports import Checkpoint, Peers, Progress, Replica
+from ringlet._training.loop.agreement import Agreement
+from ringlet._training.loop.phases import Phase
+from ringlet._training.loop.ports import Checkpoint, Peers, Progress, Replica
 from ringlet._wire import Packed
 
 log = logging.getLogger("ringlet")

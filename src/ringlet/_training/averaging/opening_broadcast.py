@@ -9,7 +9,7 @@ import numpy as np
 from ringlet._arrays import flatten
 from ringlet._arrays.frameworks import adapter_for
 from ringlet._group.collectives import Collectives
-from ringlet._training.matching import kinds, match
+from ringlet._training.averaging.matching import kinds, match
 
 # A broadcast keeps a buffer as large as its input, so a whole model goes in several.
 BATCH_BYTES = 64 << 20

@@ -17,8 +17,8 @@ from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.waiting import waited
 from ringlet._participant import Participant, participant_of
 from ringlet._training.arguments import check_group, integer
-from ringlet._training.diloco import Rounds
-from ringlet._training.sampler import Sampler, dealer_of
+from ringlet._training.averaging.diloco import Rounds
+from ringlet._training.data.sampler import Sampler, dealer_of
 
 log = logging.getLogger("ringlet")
 

@@ -12,7 +12,7 @@ from ringlet._membership.driver import Driver, GroupHandle
 from ringlet._membership.liveness import PROBE_INTERVAL
 from ringlet._membership.messages import Offer
 from ringlet._membership.view import MAX_MEMBERS, Members
-from ringlet._training.ports import Peers, Replica
+from ringlet._training.loop.ports import Peers, Replica
 
 log = logging.getLogger("ringlet")
 

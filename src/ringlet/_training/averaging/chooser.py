@@ -16,7 +16,7 @@ import numpy as np
 from ringlet._dtypes import Array
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.future import Future
-from ringlet._training.ladder import Patience, Rung, Timing, Traffic, choose, hides
+from ringlet._training.averaging.ladder import Patience, Rung, Timing, Traffic, choose, hides
 
 log = logging.getLogger("ringlet")
 

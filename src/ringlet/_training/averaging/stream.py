@@ -9,9 +9,9 @@ from typing import Any
 
 from ringlet._dtypes import Array
 from ringlet._group.collectives import Collectives
-from ringlet._training import outer
-from ringlet._training.diloco import Rounds
-from ringlet._training.ladder import Rung
+from ringlet._training.averaging import outer
+from ringlet._training.averaging.diloco import Rounds
+from ringlet._training.averaging.ladder import Rung
 
 # A mean needs some weight, even if no member has had an example.
 _NEGLIGIBLE = 1e-12

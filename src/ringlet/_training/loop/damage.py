@@ -4,9 +4,9 @@ import logging
 
 from ringlet._state.summary import Summary, drifted
 from ringlet._text import printable
-from ringlet._training.agreement import Agreement
-from ringlet._training.phases import Phase
-from ringlet._training.ports import Peers, Replica
+from ringlet._training.loop.agreement import Agreement
+from ringlet._training.loop.phases import Phase
+from ringlet._training.loop.ports import Peers, Replica
 from ringlet._wire import Count, Packed
 
 log = logging.getLogger("ringlet")

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ringlet._collectives.compression import Compression
-from ringlet._training import outer
-from ringlet._training.loss_costs import COSTS, SPARSE_ON_FOUR
+from ringlet._training.averaging import outer
+from ringlet._training.averaging.loss_costs import COSTS, SPARSE_ON_FOUR
 
 AUTO = "auto"
 
