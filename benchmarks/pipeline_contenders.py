@@ -14,7 +14,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn import functional
 
 import ringlet.torch
-from ringlet.torch._pipeline import lora
+from ringlet.torch._stage.hf import lora
 
 RANK, LR = 16, 1e-4
 

@@ -19,7 +19,7 @@ from tests.docs.names import names
 def run(monkeypatch, tmp_path):
     """Runs a block as a program, in a group of one, for three steps at most. Returns its variables."""
     needs_module("torch")
-    from ringlet.torch._pipeline.rounds import ENDLESS
+    from ringlet._pipeline.running.attempts import ENDLESS
 
     join, steps = ringlet.join, ringlet.Group.steps
     monkeypatch.chdir(tmp_path)

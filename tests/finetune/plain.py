@@ -9,7 +9,7 @@ import transformers
 
 from ringlet._finetune import data
 from ringlet._finetune.data.encoding import encode
-from ringlet.torch._pipeline import lora
+from ringlet.torch._stage.hf import lora
 
 
 def events(output, kind):

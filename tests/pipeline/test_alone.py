@@ -16,7 +16,7 @@ import torch  # noqa: E402
 from torch import nn  # noqa: E402
 
 import ringlet  # noqa: E402
-from ringlet.torch._pipeline.snapshots import Version  # noqa: E402
+from ringlet._pipeline.recovery.snapshots import Version  # noqa: E402
 from tests.pipeline import jobs, modules  # noqa: E402
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "pipeline-v1"
@@ -111,8 +111,8 @@ def test_a_step_that_is_not_finite_is_not_applied(tmp_path):
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_a_pass_can_be_ended_between_two_layers(direction):
-    from ringlet.torch._pipeline.model import Pass
-    from ringlet.torch._pipeline.sequence import ModuleSequence
+    from ringlet.torch._stage.model import Pass
+    from ringlet.torch._stage.sequence import ModuleSequence
 
     layers = [nn.Linear(8, 8) for _ in range(4)]
     model = ModuleSequence(layers, nn.MSELoss(), None, torch.float32, torch.device("cpu"))

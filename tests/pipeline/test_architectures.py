@@ -14,8 +14,11 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 
 import ringlet  # noqa: E402
-from ringlet._finetune.model import files  # noqa: E402
-from ringlet.torch._pipeline import architecture, self_check  # noqa: E402
+from ringlet._models import files  # noqa: E402
+from ringlet.torch._stage.hf import (
+    architecture,  # noqa: E402
+    self_check,  # noqa: E402
+)
 from tests.pipeline import jobs  # noqa: E402
 
 EXPERTS = {"moe_intermediate_size": 8, "num_experts_per_tok": 2}
@@ -70,8 +73,9 @@ def test_bfloat16_stays_close_to_a_plain_loop(tmp_path, lora_rank):
 
 @pytest.mark.parametrize("kind", ["gemma3_text", "gpt2"])
 def test_recomputing_and_small_chunks_change_no_loss(tmp_path, monkeypatch, kind):
-    from ringlet.torch._pipeline import language_model, schedule
-    from ringlet.torch._pipeline.model import Pass
+    from ringlet.torch._stage import schedule
+    from ringlet.torch._stage.hf import language_model
+    from ringlet.torch._stage.model import Pass
 
     def losses():
         with ringlet.join(size=1) as group, jobs.pipeline(group, folder, lora_rank=4) as pipe:

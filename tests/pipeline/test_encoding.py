@@ -9,7 +9,7 @@ needs_module("torch")
 import torch  # noqa: E402
 
 import ringlet  # noqa: E402
-from ringlet.torch._pipeline.encoding import decode, encode  # noqa: E402
+from ringlet.torch._stage.encoding import decode, encode  # noqa: E402
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 576), (3, 512), (700, 5), (1,), ()])

@@ -13,12 +13,12 @@ needs_module("torch")
 
 import torch  # noqa: E402
 
-from ringlet.torch._pipeline import estimate  # noqa: E402
-from ringlet.torch._pipeline.estimate import Machine, Work  # noqa: E402
-from ringlet.torch._pipeline.model import Slot, Unit  # noqa: E402
-from ringlet.torch._pipeline.plan import in_flight  # noqa: E402
-from ringlet.torch._pipeline.planner import DoesNotFit, Planner  # noqa: E402
-from ringlet.torch._pipeline.profile import Cost  # noqa: E402
+from ringlet._pipeline.planning import estimate  # noqa: E402
+from ringlet._pipeline.planning.estimate import Machine, Work  # noqa: E402
+from ringlet._pipeline.planning.plan import in_flight  # noqa: E402
+from ringlet._pipeline.planning.planner import DoesNotFit, Planner  # noqa: E402
+from ringlet.torch._stage.model import Slot, Unit  # noqa: E402
+from ringlet.torch._stage.profile import Cost  # noqa: E402
 
 GB = 10**9
 LAYERS, MICRO_BATCHES = 12, 16

@@ -12,9 +12,9 @@ import numpy as np
 
 from ringlet._errors import RingletError
 from ringlet._finetune.job import MAX_BYTES, Description, Job
-from ringlet._finetune.model.store import Store
-from ringlet._finetune.model.tensors import Tensor
 from ringlet._group.engine import Engine
+from ringlet._models.store import Store
+from ringlet._models.tensors import Tensor
 from ringlet._network.security.records import decode
 from ringlet._transfer import Download, Entry, Spool, entry_digest
 from ringlet._wire import Packed

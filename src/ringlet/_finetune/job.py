@@ -8,11 +8,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ringlet._finetune.data.examples import Examples
-from ringlet._finetune.model import files
-from ringlet._finetune.model.hub import HubModel
-from ringlet._finetune.model.tensors import Tensor
 from ringlet._finetune.request import MAX_BATCH, Dtype, Method, Split
 from ringlet._membership.view import Terms
+from ringlet._models import files
+from ringlet._models.hub import HubModel
+from ringlet._models.tensors import Tensor
 from ringlet._wire import Count, Packed
 
 # Of a job's description and examples together, as a peer lists them.

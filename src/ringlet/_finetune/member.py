@@ -20,7 +20,7 @@ from ringlet._membership.view import Terms
 from ringlet._node.node import NodeOptions
 from ringlet._settings import Settings
 from ringlet._training.loop.fingerprint import leave_out_program
-from ringlet.torch._pipeline import devices
+from ringlet.torch._stage import devices
 
 log = logging.getLogger("ringlet")
 

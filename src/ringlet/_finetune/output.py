@@ -13,7 +13,7 @@ from msgspec import Struct, field
 
 from ringlet._errors import RingletError
 from ringlet._finetune.job import Description, Recipe
-from ringlet._finetune.model import files
+from ringlet._models import files
 
 RECORD = "run.json"
 CHECKPOINTS = "checkpoints"

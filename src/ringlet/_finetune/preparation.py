@@ -9,12 +9,12 @@ from typing import Any
 from ringlet._finetune import data, request
 from ringlet._finetune.data.encoding import Dataset, encode
 from ringlet._finetune.job import Description, Job, Recipe, examples_digest, model_digest
-from ringlet._finetune.model import files
-from ringlet._finetune.model.origin import Origin
-from ringlet._finetune.model.tensors import Tensor
 from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.request import Dtype, Request
 from ringlet._membership.view import Terms
+from ringlet._models import files
+from ringlet._models.origin import Origin
+from ringlet._models.tensors import Tensor
 
 # A smaller model trains in float32, which is quicker on most processors and gives the same loss on any split.
 BFLOAT16_FROM = 10**9

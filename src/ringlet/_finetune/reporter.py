@@ -14,7 +14,7 @@ from ringlet._text import printable
 if TYPE_CHECKING:
     from ringlet._finetune.data.encoding import Dataset
     from ringlet._finetune.job import Description
-    from ringlet.torch._pipeline.plan import Plan
+    from ringlet._pipeline.planning.plan import Plan
 
 Event = dict[str, Any]
 

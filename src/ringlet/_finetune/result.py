@@ -10,10 +10,10 @@ import torch
 from ringlet._errors import RingletError
 from ringlet._finetune import output as names
 from ringlet._finetune.job import Job
-from ringlet._finetune.model import files
-from ringlet._finetune.model.tensors import ITEM_SIZES
 from ringlet._finetune.output import Output, Record
 from ringlet._finetune.weights import DTYPES, JobWeights
+from ringlet._models import files
+from ringlet._models.tensors import ITEM_SIZES
 from ringlet.torch import Pipeline
 
 

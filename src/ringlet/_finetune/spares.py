@@ -10,10 +10,10 @@ import threading
 
 from ringlet._errors import RingletError
 from ringlet._finetune.exchange import Exchange, Offer
-from ringlet._finetune.model.tensors import Tensor
 from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.weights import JobWeights
-from ringlet.torch._pipeline.plan import size_in_words
+from ringlet._models.tensors import Tensor
+from ringlet._pipeline.planning.plan import size_in_words
 
 log = logging.getLogger("ringlet")
 

@@ -13,16 +13,16 @@ from ringlet._errors import RingletError
 from ringlet._finetune.batches import Batches
 from ringlet._finetune.exchange import Exchange
 from ringlet._finetune.job import Job
-from ringlet._finetune.model import files
 from ringlet._finetune.output import Output
 from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.request import Machine
 from ringlet._finetune.result import write_result
 from ringlet._finetune.spares import Spares
 from ringlet._finetune.weights import JobWeights
+from ringlet._models import files
 from ringlet._network.security.home import home
 from ringlet.torch import Pipeline
-from ringlet.torch._pipeline.pipeline import report_choices
+from ringlet.torch._pipeline import report_choices
 
 VALIDATIONS = 10
 LEAST_STEPS_BETWEEN = 20

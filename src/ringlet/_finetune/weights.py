@@ -11,13 +11,13 @@ import torch
 from ringlet._errors import RingletError
 from ringlet._finetune.exchange import Exchange, Offer
 from ringlet._finetune.job import Job
-from ringlet._finetune.model import files
-from ringlet._finetune.model.store import Store
-from ringlet._finetune.model.tensors import Tensor
 from ringlet._finetune.reporter import Reporter
+from ringlet._models import files
+from ringlet._models.store import Store
+from ringlet._models.tensors import Tensor
 from ringlet._network.security.home import home
+from ringlet._pipeline.planning.plan import size_in_words
 from ringlet._text import printable
-from ringlet.torch._pipeline.plan import size_in_words
 
 log = logging.getLogger("ringlet")
 

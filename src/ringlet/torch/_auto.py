@@ -25,7 +25,7 @@ from ringlet._training.averaging.matching import listed
 from ringlet._training.averaging.stream import Stream
 from ringlet.torch._apart import Apart
 from ringlet.torch._names import parameters_of
-from ringlet.torch._pipeline.devices import clock
+from ringlet.torch._stage.devices import clock
 
 log = logging.getLogger("ringlet")
 

@@ -1,0 +1,1 @@
+"""From measured costs to a plan. There is no I/O here."""

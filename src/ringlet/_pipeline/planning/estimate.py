@@ -1,0 +1,135 @@
+"""The memory and the time that a machine would need for each range of units. There is no I/O here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import numpy.typing as npt
+
+from ringlet._pipeline.planning.plan import in_flight
+from ringlet._wire import Count, Packed
+from ringlet.torch._stage.model import Unit
+from ringlet.torch._stage.profile import Cost
+
+Table = npt.NDArray[np.float64]
+
+# What freed activations leave unusable in the allocator, and what the network's buffers take.
+FRAGMENTATION = 1.25
+BUFFER_BYTES = 24 << 20
+
+
+class Machine(Packed, frozen=True):
+    """What a member tells the planner about itself."""
+
+    member: str
+    name: str
+    device: str
+    #: The bytes that its process holds without any weights, and may hold.
+    base: Count
+    limit: Count
+    costs: tuple[Cost, ...]
+    #: Its real steps' time over that which `costs` predict, if it has made enough of them.
+    pace: float | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    units: Sequence[Unit]
+    tied: bool
+    micro_batches: int
+    compression: str | None = None
+    #: Of an activation, uncompressed.
+    bits: int = 32
+
+    def share_sent(self, bits: int) -> float:
+        """What compression leaves of values that have `bits`. "auto" is planned as int8."""
+        return min({None: bits, "bf16": 16}.get(self.compression, 8.125) / bits, 1.0)
+
+
+@dataclass(frozen=True)
+class Options:
+    """A machine at one place in a pipeline. Each table is indexed by a range's start and stop."""
+
+    memory: Table
+    recompute: npt.NDArray[np.bool_]
+    seconds: Table
+    forward_seconds: Table
+
+
+def options(machine: Machine, work: Work, later_stages: int, alone: bool) -> Options:
+    """Activations are recomputed only where they would not fit otherwise."""
+    costs, held = machine.costs, in_flight(later_stages, work.micro_batches)
+    kept, outputs = [cost.kept for cost in costs], [cost.output for cost in costs]
+    fixed = machine.base + BUFFER_BYTES + _sums([unit.resident_bytes for unit in work.units])
+    scratch = _maxima([cost.scratch for cost in costs])
+    if work.tied and not later_stages and not alone:
+        fixed += work.units[0].resident_bytes
+        scratch = np.maximum(scratch, costs[0].scratch)
+    if alone and work.compression and not machine.device.startswith("cuda"):
+        # Error feedback takes two copies of the trained weights on the host, and streamed rounds two more.
+        fixed += (4 if work.compression == "auto" else 2) * _sums([u.trained_bytes for u in work.units])
+    messages = 0 if alone else 4 * held * _maxima(outputs)
+    plain = fixed + scratch + FRAGMENTATION * (held * _sums(kept) + messages)
+    lean = fixed + scratch + FRAGMENTATION * (held * _sums(outputs) + _maxima(kept) + messages)
+    recompute = (plain > machine.limit) & (lean < plain)
+    pace = machine.pace or 1.0
+    forward = pace * _sums([cost.forward_seconds for cost in costs])
+    seconds = pace * _sums([cost.seconds for cost in costs]) + recompute * forward
+    return Options(np.where(recompute, lean, plain), recompute, seconds, forward)
+
+
+def pipeline_seconds(
+    stages: Sequence[tuple[float, float]], links: Sequence[float], micro_batches: int
+) -> float:
+    """A step's time, from each stage's seconds and forward seconds, and each link's, for one micro-batch.
+
+    A stage starts once the first micro-batch has reached it, and the step ends once its last gradient has
+    gone back. In between it is idle only while the later stages have its first or its last micro-batch.
+    """
+    longest = 0.0
+    for place, (seconds, forward) in enumerate(stages):
+        before = sum(each for each, _ in stages[:place]) + 2 * sum(links[:place])
+        after = sum(each for each, _ in stages[place + 1 :]) + 2 * sum(links[place:])
+        others = in_flight(len(stages) - 1 - place, micro_batches) - 1
+        waits = [max(after - others * each, 0.0) for each in (forward, seconds - forward)]
+        idle = max(waits) if others + 1 == micro_batches else sum(waits)
+        beat = max(seconds, *links[max(place - 1, 0) : place + 1], 0.0)
+        longest = max(longest, before + seconds + (micro_batches - 1) * beat + idle)
+    return longest
+
+
+def deal(sizes: Sequence[float], seconds: Sequence[float]) -> list[int]:
+    """In data parallelism: which machine takes each micro-batch, given each machine's seconds for one."""
+    busy, takers = [0.0] * len(seconds), [0] * len(sizes)
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
+        ends = [so_far + sizes[number] * max(each, 1e-9) for so_far, each in zip(busy, seconds, strict=True)]
+        takers[number] = taker = ends.index(min(ends))
+        busy[taker] = ends[taker]
+    return takers
+
+
+def least_worst_cuts(tables: Sequence[Table], first: int) -> list[int]:
+    """The bounds of one range for each table, from `first` to the end, whose greatest entry is least."""
+    size = len(tables[0])
+    empty = np.tri(size, dtype=bool)
+    worst, choices = np.where(np.arange(size) == first, -np.inf, np.inf), []
+    for table in tables:
+        candidates = np.where(empty, np.inf, np.maximum(worst[:, None], table))
+        choices.append(candidates.argmin(axis=0))
+        worst = candidates.min(axis=0)
+    cuts = [size - 1]
+    for choice in reversed(choices):
+        cuts.insert(0, int(choice[cuts[0]]))
+    return cuts if worst[-1] < np.inf and all(a < b for a, b in pairwise(cuts)) else []
+
+
+def _sums(values: Sequence[float]) -> Table:
+    totals = np.cumsum([0.0, *values])
+    table: Table = totals[None, :] - totals[:, None]
+    return table
+
+
+def _maxima(values: Sequence[float]) -> Table:
+    rows = np.triu(np.tile([0.0, *values], (len(values) + 1, 1)), 1)
+    return np.maximum.accumulate(rows, axis=1)

@@ -1,0 +1,149 @@
+"""Keeping a recent copy of every unit's trained state on a second machine, and in every checkpoint folder."""
+
+import logging
+import time
+from collections.abc import Callable
+from enum import IntEnum
+
+from ringlet._pipeline.host import Background
+from ringlet._pipeline.planning.plan import Plan
+from ringlet._pipeline.recovery.courier import Exchange
+from ringlet._pipeline.recovery.snapshots import INITIAL, Snapshots, Version
+from ringlet._pipeline.running.attempts import Round
+from ringlet._wire import Count
+from ringlet.torch._stage.model import Model
+from ringlet.torch._stage.shard import Shard
+
+log = logging.getLogger("ringlet")
+
+# Between two copies, training has the link and the disk to itself for this many times as long as one takes.
+REST = 15
+# On a fast link that would wear out a disk, so copies keep to this rate, within the longest rest.
+DISK_BYTES_PER_SECOND = 5e6
+LONGEST_REST = 600.0
+# A checkpoint folder also keeps the version before the newest, if a version is no larger than this.
+SMALL_BYTES = 1 << 30
+
+
+class Copy(IntEnum):
+    """How a member's part in the latest copy stands."""
+
+    RESTING = 0
+    #: The slowest link sets the interval, so a copy begins once every member has rested.
+    RESTED = 1
+    #: Any one member's `checkpoint_every` is enough.
+    WANTED = 2
+    BUSY = 3
+    FAILED = 4
+
+
+class Replication:
+    """The old copy stays until the new one is whole everywhere. For the training thread only."""
+
+    def __init__(
+        self, model: Model, shard: Shard, snapshots: Snapshots, exchange: Exchange, every: int | None
+    ) -> None:
+        self._shard, self._snapshots, self._exchange, self._every = shard, snapshots, exchange, every
+        #: The units that training changes.
+        self.units = [number for number, unit in enumerate(model.units) if unit.changing]
+        self._nbytes = 3 * sum(unit.trained_bytes for unit in model.units)
+        #: The latest version that these members have copied.
+        self.whole = INITIAL
+        self.durable = snapshots.durable
+        #: Copies in a row that did not arrive.
+        self.failures = 0
+        self._pending: Version | None = None
+        self._work: Background | None = None
+        self._due_at = 0.0
+
+    def reset(self) -> None:
+        """The members or the plan have changed, so a new copy is due. What has arrived stays."""
+        if self._work:
+            self._work.cancel()
+        self.whole, self._pending, self._work, self._due_at = INITIAL, None, None, 0.0
+        self.failures = 0
+
+    def state(self, step: int, patience: float | None = 0.0) -> Copy:
+        try:
+            if self._work and not self._work.done(patience):
+                return Copy.BUSY
+        except OSError as error:
+            log.warning("the copy of step %d did not arrive: %s", (self._pending or self.whole).step, error)
+            return Copy.FAILED
+        since = step - (self._pending or self.whole).step
+        if since > 0 and self._every:
+            passed = step // self._every > (step - since) // self._every
+            return Copy.WANTED if passed else Copy.RESTING
+        return Copy.RESTED if since > 0 and time.monotonic() >= self._due_at else Copy.RESTING
+
+    def note(self, states: list[Copy]) -> bool:
+        """Take in every member's `state`, and say whether a copy should begin."""
+        if Copy.BUSY in states:
+            return False
+        if self._pending and Copy.FAILED not in states:
+            older = [
+                v
+                for v, units in self._snapshots.holdings().items()
+                if v.step < self._pending.step and units == self.units
+            ]
+            self._snapshots.prune(
+                self._pending, older[-1:] if self._snapshots.durable and self._nbytes <= SMALL_BYTES else ()
+            )
+            self.whole = self._pending
+        self._pending = self._work = None
+        self.failures = self.failures + 1 if Copy.FAILED in states else 0
+        return Copy.FAILED in states or Copy.WANTED in states or set(states) == {Copy.RESTED}
+
+    def hurry(self, round: Round, plan: Plan | None, version: Version, losses: list[float]) -> bool:
+        """Whether `version` is whole. If not, its copy goes ahead of an older one."""
+        if version not in (self.whole, self._pending):
+            if self._work:
+                self._work.cancel()
+            self.begin(round, plan, version, losses)
+        return version == self.whole
+
+    def begin(self, round: Round, plan: Plan | None, version: Version, losses: list[float]) -> None:
+        """A checkpoint folder gets every unit. Without one, a stage gets those of the stage before."""
+        started, snapshots = time.monotonic(), self._snapshots
+        wanted = self.units if snapshots.durable else []
+        if plan and plan.split == "pipeline" and round.runner.membership.terms.elastic and not wanted:
+            order = [stage.member for stage in plan.stages]
+            if round.me in order and len(order) > 1:
+                wanted = [
+                    unit for unit in plan.units_of(order[order.index(round.me) - 1]) if unit in self.units
+                ]
+        holders = self.publish(round, version, wanted, losses)
+
+        def work(check: Callable[[], None]) -> None:
+            self._exchange.fetch(version, wanted, holders, check)
+            snapshots.sync(version)
+            rest = max(
+                REST * (time.monotonic() - started), min(self._nbytes / DISK_BYTES_PER_SECOND, LONGEST_REST)
+            )
+            self._due_at = time.monotonic() + rest
+
+        self._pending, self._work = version, Background("ringlet-copy", work)
+
+    def publish(
+        self, round: Round, version: Version, wanted: list[int], losses: list[float]
+    ) -> dict[str, list[int]]:
+        """Write and serve what this member has in memory and anyone wants. Returns what each one serves."""
+        live = self._shard.units if self._shard.version == version else []
+        lacking = round.gather([unit for unit in wanted if unit not in live], list[Count])
+        units = set(live) & set(wanted).union(*lacking.values())
+        if units or wanted:
+            self._snapshots.begin(version, losses)
+        for unit in sorted(units):
+            self._snapshots.write(version, unit, self._shard.state(unit))
+        return round.gather(self._exchange.offer(version), list[Count])
+
+    def close(self, losses: list[float]) -> None:
+        """Write this member's own units to its checkpoint folder. It needs no other member."""
+        version = self._shard.version
+        if self._work:
+            self._work.cancel()
+        if self.durable and version and self._shard.units and self.whole.step < version.step <= len(losses):
+            self._snapshots.begin(version, losses)
+            for unit in set(self._shard.units) & set(self.units):
+                self._snapshots.write(version, unit, self._shard.state(unit))
+            self._snapshots.sync(version)

@@ -1,0 +1,223 @@
+"""The trained state on this machine's disk, a file for each unit. Copies and checkpoints are the same thing.
+
+    step-00000120-5f3a9c1e07b2-9d41c07a66e3/run.json
+                                            unit-0001.safetensors
+
+No file depends on the split, so any set of machines that has every unit of one version can go on from it.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+from torch import Tensor
+
+from ringlet._errors import MismatchError, RingletError
+from ringlet._text import printable
+from ringlet._wire import Count, Packed
+from ringlet.torch._stage.model import digest_of
+from ringlet.torch._stage.tensor_files import open_tensors, save_tensors
+
+log = logging.getLogger("ringlet")
+
+FORMAT = 1
+_FOLDER = re.compile(r"step-(\d{8,18})-([0-9a-f]{12})-([0-9a-f]{12})")
+_TEMPORARY = "ringlet-pipeline-"
+
+
+class Version(Packed, frozen=True, order=True):
+    """The weights after a step. A replayed step may round otherwise, so the round that made it is named."""
+
+    step: Count
+    #: Names one start of the job, which lasts as long as any of its members.
+    run: str = ""
+    tag: str = ""
+
+    def __post_init__(self) -> None:
+        if (self.step or self.run or self.tag) and not _FOLDER.fullmatch(self.folder):
+            raise ValueError("not a version")
+
+    @property
+    def folder(self) -> str:
+        return f"step-{self.step:08d}-{self.run}-{self.tag}"
+
+
+INITIAL = Version(0)
+
+
+class Record(msgspec.Struct, frozen=True):
+    """run.json."""
+
+    format: int
+    identity: dict[str, str] = {}
+    losses: list[float] = []
+
+
+class Damaged(Exception):
+    """The file has been set aside."""
+
+
+class Snapshots:
+    """Owns a checkpoint folder, or else a temporary one. Any thread may call it."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None, identity: Mapping[str, str]) -> None:
+        self.durable, self._identity = folder is not None, dict(identity)
+        with self._disk(folder or tempfile.gettempdir()):
+            self._root = self._temporary_folder() if folder is None else Path(folder)
+            self._root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._root).close()
+        for version in self.holdings():
+            if (record := self._record(version)) and (other := differences(record.identity, self._identity)):
+                raise MismatchError(
+                    f"The checkpoint in {self._root} is of another job: it differs in {other}. "
+                    "To start afresh, use another folder."
+                )
+
+    def holdings(self) -> dict[Version, list[int]]:
+        found = {}
+        for path in sorted(self._root.iterdir()):
+            if match := _FOLDER.fullmatch(path.name):
+                files = (
+                    path.glob("unit-[0-9][0-9][0-9][0-9].safetensors") if (path / "run.json").exists() else ()
+                )
+                found[Version(int(match[1]), match[2], match[3])] = sorted(
+                    int(file.stem[5:]) for file in files
+                )
+        return found
+
+    def path(self, version: Version, unit: int) -> Path:
+        return self._root / version.folder / f"unit-{unit:04d}.safetensors"
+
+    def losses(self, version: Version) -> list[float] | None:
+        record = self._record(version)
+        return record.losses if record and len(record.losses) == version.step else None
+
+    def begin(self, version: Version, losses: list[float]) -> None:
+        """Before the first of a version's units."""
+        if not (file := self._root / version.folder / "run.json").exists():
+            with self.creating(file) as temporary:
+                temporary.write_bytes(
+                    msgspec.json.encode(Record(FORMAT, self._identity, losses[: version.step]))
+                )
+
+    def write(self, version: Version, unit: int, state: Mapping[str, Tensor]) -> None:
+        if not (file := self.path(version, unit)).exists():
+            tensors = {name: tensor.detach().cpu() for name, tensor in state.items()}
+            digests = {name: digest_of([tensor]) for name, tensor in tensors.items()}
+            with self.creating(file) as temporary:
+                save_tensors(temporary, tensors, digests)
+
+    @contextlib.contextmanager
+    def reading(self, version: Version, unit: int) -> Iterator[Callable[[str], Tensor]]:
+        """Gives a function that reads and checks one tensor. Raises `Damaged`."""
+        file = self.path(version, unit)
+
+        def read(name: str) -> Tensor:
+            tensor: Tensor = tensors.get_tensor(name)
+            if digest_of([tensor]) != digests.get(name):
+                raise OSError(f"{name} does not match its digest")
+            return tensor
+
+        try:
+            with open_tensors(file) as tensors:
+                digests = tensors.metadata() or {}
+                yield read
+        except OSError as error:
+            self._set_aside(file, error)
+            raise Damaged from None
+
+    @contextlib.contextmanager
+    def creating(self, file: Path) -> Iterator[Path]:
+        """Gives a name to write to. The file appears whole or not at all."""
+        temporary = file.with_name(f".{secrets.token_hex(4)}.part")
+        with self._disk(self._root):
+            try:
+                file.parent.mkdir(exist_ok=True)
+                yield temporary
+                temporary.replace(file)
+            finally:
+                temporary.unlink(missing_ok=True)
+
+    def sync(self, version: Version) -> None:
+        """Make a version outlast a power cut, before an older one is removed for it."""
+        if self.durable and (folder := self._root / version.folder).exists():
+            with self._disk(self._root):
+                for path in (*folder.glob("[!.]*"), folder, self._root):
+                    descriptor = os.open(path, os.O_RDONLY)
+                    try:
+                        os.fsync(descriptor)
+                    finally:
+                        os.close(descriptor)
+
+    def prune(self, newest: Version, keep: Collection[Version]) -> None:
+        for version in self.holdings():
+            if version.step <= newest.step and version != newest and version not in keep:
+                shutil.rmtree(self._root / version.folder, ignore_errors=True)
+
+    def close(self) -> None:
+        if not self.durable:
+            self._remove()
+
+    def _record(self, version: Version) -> Record | None:
+        file = self._root / version.folder / "run.json"
+        try:
+            record = msgspec.json.decode(file.read_bytes(), type=Record)
+        except FileNotFoundError:
+            return None
+        except (OSError, msgspec.DecodeError) as error:
+            self._set_aside(file, error)
+            return None
+        if record.format != FORMAT:
+            raise RingletError(
+                f"{file} has format {record.format}, and this ringlet reads {FORMAT}. Upgrade it."
+            )
+        return record
+
+    def _set_aside(self, file: Path, error: Exception) -> None:
+        log.warning("%s is damaged, and is not used: %s", file, printable(str(error)))
+        with contextlib.suppress(FileNotFoundError):
+            file.replace(file.with_suffix(".damaged"))
+
+    def _temporary_folder(self) -> Path:
+        """A killed process cannot remove its folder, so the next one does. A lock shows which are in use."""
+        for lock in Path(tempfile.gettempdir()).glob(f"{_TEMPORARY}*/lock"):
+            with contextlib.suppress(OSError), lock.open() as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(lock.parent)
+        root = Path(tempfile.mkdtemp(prefix=_TEMPORARY))
+        held = (root / "locking").open("w")
+        fcntl.flock(held, fcntl.LOCK_EX)
+        (root / "locking").rename(root / "lock")
+
+        def remove(owner: int) -> None:
+            if os.getpid() == owner:
+                shutil.rmtree(root, ignore_errors=True)
+            held.close()
+
+        self._remove = weakref.finalize(self, remove, os.getpid())
+        return root
+
+    @contextlib.contextmanager
+    def _disk(self, place: str | os.PathLike[str]) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = "Use another checkpoint folder" if self.durable else "Set TMPDIR to a folder with room"
+            raise RingletError(f"Cannot keep the trained state in {place}: {error}. {advice}.") from None
+
+
+def differences(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
+    return ", ".join(
+        printable(f"{name} ({theirs.get(name)} there, {ours.get(name)} here)")
+        for name in sorted(theirs.keys() | ours.keys())
+        if theirs.get(name) != ours.get(name)
+    )

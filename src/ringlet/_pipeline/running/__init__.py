@@ -1,0 +1,1 @@
+"""What the members do together, one attempt at a time."""

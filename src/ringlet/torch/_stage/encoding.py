@@ -1,0 +1,113 @@
+"""Activations and their gradients in 16 or 8 bits, on their way between two stages.
+
+A message is bytes: the length of a JSON head as a uint32, the head, and the values in the small form of
+`_kernels.packing`. Each micro-batch is new, so there is no error feedback.
+
+A language model has a few activations that are a thousand times the rest, and would round those to zero. So
+with int8 each row starts a new block, and each block's largest values are left out of it. They come first:
+all of them as bfloat16, and then their places in their blocks as bytes.
+"""
+
+import math
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringlet import _kernels
+from ringlet._dtypes import Array
+from ringlet._errors import MismatchError
+from ringlet._kernels.packing import BLOCK, packed_bytes
+from ringlet._wire import Count
+from ringlet.torch._stage.channel import Channel
+
+_FLOAT32 = np.dtype(np.float32)
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_WIDTHS = {"bf16": 2, "int8": 1}
+OUTLIERS = 2
+
+# The form, or "" for the tensor's own bytes; its type and shape; whether it requires a gradient.
+_Head = tuple[str, str, list[Count], bool]
+
+
+class EncodingChannel:
+    """A `Channel` whose tensors travel in `form`."""
+
+    def __init__(self, channel: Channel, form: str) -> None:
+        self._channel, self._form, self.check = channel, form, channel.check
+
+    def send(self, tensor: Tensor, to: str, *label: object) -> None:
+        self._channel.send(encode(tensor, self._form), to, *label)
+
+    def receive(self, sender: str, *label: object) -> tuple[Tensor, bool]:
+        return decode(self._channel.receive(sender, *label)[0])
+
+
+def encode(tensor: Tensor, form: str) -> Tensor:
+    """What the form would not make smaller stays exact."""
+    if not (tensor.is_floating_point() and tensor.numel() and tensor.itemsize > _WIDTHS[form]):
+        form = ""
+    head = msgspec.json.encode((form, str(tensor.dtype), tuple(tensor.shape), tensor.requires_grad))
+    values = tensor.detach().cpu().contiguous()
+    parts = _pack(values, form) if form else [_bytes(values)]
+    start = np.frombuffer(len(head).to_bytes(4, "little") + head, np.uint8)
+    return torch.from_numpy(np.concatenate([start, *parts]))
+
+
+def decode(message: Tensor) -> tuple[Tensor, bool]:
+    """The tensor, and whether the sender's requires a gradient."""
+    try:
+        data: Array = message.numpy()
+        start = 4 + int.from_bytes(data[:4].tobytes(), "little")
+        form, dtype, shape, requires_grad = msgspec.json.decode(data[4:start].tobytes(), type=_Head)
+        if not form:
+            return message[start:].clone().view(_DTYPES[dtype]).view(shape), requires_grad
+        return _unpack(message[start:], form, shape).to(_DTYPES[dtype]).contiguous().view(
+            shape
+        ), requires_grad
+    except (ValueError, TypeError, KeyError, RuntimeError):
+        raise MismatchError("Another stage sent a compressed tensor that cannot be read here.") from None
+
+
+def _pack(values: Tensor, form: str) -> list[Array]:
+    rows, width, padded = _rows(form, list(values.shape))
+    wide, parts = torch.zeros(rows, padded, dtype=torch.float32), []
+    wide[:, :width] = values.view(rows, width)
+    if form == "int8":
+        blocks = wide.view(-1, BLOCK)
+        places = blocks.abs().topk(OUTLIERS).indices
+        parts = [_bytes(blocks.gather(1, places).bfloat16()), _bytes(places.to(torch.uint8))]
+        blocks.scatter_(1, places, 0.0)
+    packed, rest = np.empty((rows, packed_bytes(form, padded)), np.uint8), wide.numpy()
+    _kernels.run(_kernels.code(f"pack_{form}", _FLOAT32), packed, rest, None, rest, rest.size)
+    return [*parts, packed[:, : packed_bytes(form, width)].reshape(-1)]
+
+
+def _unpack(content: Tensor, form: str, shape: list[int]) -> Tensor:
+    rows, width, padded = _rows(form, shape)
+    outliers = rows * padded // BLOCK * OUTLIERS if form == "int8" else 0
+    body = content[3 * outliers :].numpy().reshape(rows, packed_bytes(form, width))
+    packed = np.pad(body, ((0, 0), (0, packed_bytes(form, padded) - body.shape[1])))
+    wide = torch.empty(rows, padded, dtype=torch.float32)
+    _kernels.run(
+        _kernels.code(f"unpack_{form}", _FLOAT32), wide.numpy(), packed, None, bytearray(1), wide.numel()
+    )
+    if outliers:
+        values = content[: 2 * outliers].clone().view(torch.bfloat16).view(-1, OUTLIERS)
+        places = content[2 * outliers : 3 * outliers].view(-1, OUTLIERS)
+        wide.view(-1, BLOCK).scatter_(1, places.long(), values.float())
+    return wide[:, :width]
+
+
+def _rows(form: str, shape: list[int]) -> tuple[int, int, int]:
+    """Their number, their values, and those with padding. Scales for narrow rows would cost too much."""
+    count = math.prod(shape)
+    if form != "int8":
+        return 1, count, count
+    width = shape[-1] if shape and shape[-1] >= BLOCK // 4 else max(count, 1)
+    return count // width, width, width + -width % BLOCK
+
+
+def _bytes(tensor: Tensor) -> Array:
+    return tensor.view(-1).view(torch.uint8).numpy()

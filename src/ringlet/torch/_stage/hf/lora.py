@@ -1,0 +1,79 @@
+"""Low-rank adapters, with the arithmetic, the initial distribution and the names of peft's."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ringlet.torch._stage import devices
+from ringlet.torch._stage.model import Slot
+
+# lora_alpha divided by the rank.
+SCALE = 2
+
+
+def targets_of(model: nn.Module, layers: str) -> dict[str, nn.Module]:
+    """The linear maps of the layers, less those that peft would refuse.
+
+    A router may extend `Linear` and return more than a tensor. Mamba's kernels read `out_proj` uncalled.
+    """
+    return {
+        f"{path}.{name}": module
+        for path, parent in model.get_submodule(layers).named_modules(prefix=layers)
+        for name, module in parent.named_children()
+        if (isinstance(module, nn.Linear) or _transposed(module))
+        and "Router" not in type(module).__name__
+        and not (name == "out_proj" and type(parent).__name__.endswith("Mixer"))
+    }
+
+
+def attach(name: str, module: Any, rank: int) -> dict[str, Slot]:
+    """Add an adapter to `module`. Its slots are named as in adapter_model.safetensors."""
+    outputs, inputs = reversed(module.weight.shape) if _transposed(module) else module.weight.shape
+    module.register_forward_hook(_adapt)
+    return {
+        f"base_model.model.{name}.{part}.weight": Slot(
+            nn.Parameter(torch.empty(shape, dtype=torch.float32, device="meta")),
+            [(module, part)],
+            trained=True,
+        )
+        for part, shape in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank)))
+    }
+
+
+def initial(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """Seeded by name, so that it does not depend on which machine makes it, or in which order."""
+    value, bound = torch.zeros(shape, dtype=torch.float32, device="cpu"), 1 / math.sqrt(shape[1])
+    if name.endswith(".lora_A.weight"):
+        value.uniform_(-bound, bound, generator=torch.Generator().manual_seed(devices.seed_of(seed, name)))
+    return value
+
+
+def adapter_config(model: nn.Module, targets: dict[str, nn.Module], rank: int) -> dict[str, Any]:
+    """What peft reads from adapter_config.json."""
+    short = {name.rpartition(".")[2] for name in targets}
+    # peft matches a short name anywhere, such as in a vision tower or among the tensors of experts.
+    names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    exact = {name for name in names if name.rpartition(".")[2] in short} == set(targets)
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": SCALE * rank,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted(short if exact else targets),
+        "fan_in_fan_out": any(_transposed(module) for module in targets.values()),
+    }
+
+
+def _transposed(module: nn.Module) -> bool:
+    """GPT-2's linear maps are of this class, whose weight has the inputs first."""
+    return type(module).__name__ == "Conv1D"
+
+
+def _adapt(module: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    change = functional.linear(functional.linear(args[0].float(), module.lora_A), module.lora_B)
+    return torch.add(output, change, alpha=SCALE).to(output.dtype)

@@ -1,0 +1,197 @@
+"""Finding out whether an architecture can be split, by comparing a narrow copy of it with its own pieces.
+
+Some models share keys between layers, feed the embedding to every layer, or add a routing loss. A list of
+such models would be out of date with the next release of transformers, so each is tried instead.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ringlet._text import printable
+from ringlet.torch._stage import devices
+from ringlet.torch._stage.hf import architecture
+from ringlet.torch._stage.hf.architecture import Unsupported
+from ringlet.torch._stage.hf.cuts import Layout
+from ringlet.torch._stage.hf.language_model import IGNORED, LanguageModel
+from ringlet.torch._stage.hf.narrowing import narrow_copies
+from ringlet.torch._stage.model import Pass
+
+CPU = torch.device("cpu")
+TOLERANCE = 2e-3
+MOST_PARAMETERS = 40_000_000
+MOST_KEPT_BYTES = 256 << 20
+
+
+def verified_layout(config: Any) -> Layout:
+    """Raises `Unsupported` unless the model, cut after every unit, gives the whole's loss and gradients."""
+    if getattr(config.get_text_config(), "layerdrop", 0):
+        raise Unsupported(config.model_type, "it skips layers at random. Set layerdrop to 0 in config.json")
+    failure: Exception | None = None
+    with devices.private_random_state(CPU), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        for narrow_copy in narrow_copies(config):
+            try:
+                small = narrow_copy()
+                whole = _Whole(small)
+            except Unsupported:
+                raise
+            except Exception as error:
+                failure = failure or error
+                continue
+            try:
+                difference = _compare(small, whole)
+            except Exception as error:
+                reason = (
+                    "it does not run when it is cut between its layers, which may share more than their "
+                    f"output ({_brief(error)})"
+                )
+                raise Unsupported(config.model_type, reason) from error
+            if difference:
+                raise Unsupported(config.model_type, difference)
+            return whole.layout
+    assert failure is not None
+    reason = f"no small copy of it runs, so a split cannot be checked ({_brief(failure)})"
+    raise Unsupported(config.model_type, reason) from failure
+
+
+class _Whole:
+    """An untouched model with random weights, and one run of it. It is the pieces' source of weights."""
+
+    digest = ""
+
+    def __init__(self, config: Any) -> None:
+        size = sum(p.numel() for p in architecture.build(config, torch.float32, empty=True).parameters())
+        if size > MOST_PARAMETERS:
+            raise ValueError(f"it would have {size / 1e6:.0f}M parameters")
+        torch.default_generator.manual_seed(0)
+        model = architecture.build(config, torch.float32, empty=False).requires_grad_()
+        model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"  # The default, with no warning.
+        parameters = dict(model.named_parameters())
+        for parameter in parameters.values():  # A gate that starts at zero would hide what passes through it.
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.02)
+        self.config: dict[str, Any] = {}
+        self._tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        ids = torch.randint(3, model.get_input_embeddings().num_embeddings, (2, 6))
+        mask = torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
+        self.batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, IGNORED)}
+        self.training = self._probe(model, ids)
+
+        layers, outputs = architecture.layers_of(model), []
+        entering: list[Tensor] = []
+        stack = model.get_submodule(layers)
+        stack[0].register_forward_pre_hook(
+            lambda _, args, kwargs: entering.append(args[0] if args else kwargs["hidden_states"]),
+            with_kwargs=True,
+        )
+        for layer in stack:
+            layer.register_forward_hook(lambda _, args, output: outputs.append(output))
+        with _limited_memory():
+            self.loss = model.train(self.training)(**self.batch, use_cache=False).loss
+        self.gradients = _gradients(self.loss, parameters)
+        outer = {name: value for name, value in parameters.items() if not name.startswith(f"{layers}.")}
+        last = outputs[-1] if isinstance(outputs[-1], Tensor) else outputs[-1][0]
+        self.layout = Layout(
+            layers,
+            tuple(0 if isinstance(output, Tensor) else len(output) for output in outputs),
+            _used_by(entering[0], None, outer),
+            _used_by(self.loss, last, outer),
+        )
+
+    @torch.no_grad()
+    def _probe(self, model: Any, ids: Tensor) -> bool:
+        """Refuse what no split could train. Returns whether runs in training mode can be compared."""
+        changed, kind = ids.clone(), model.config.model_type
+        changed[0, -1] = 0
+        logits = [model.eval()(input_ids=each, use_cache=False).logits[0, :-1] for each in (ids, changed)]
+        if not torch.allclose(logits[0], logits[1], atol=1e-4):
+            raise Unsupported(kind, "it looks at later tokens, so it is not a causal model")
+        self._require_unchanged(model)
+        losses = [model.train()(**self.batch, use_cache=False).loss for _ in range(2)]
+        self._require_unchanged(model)
+        return torch.equal(*losses)
+
+    def _require_unchanged(self, model: Any) -> None:
+        for name, tensor in model.state_dict().items():
+            if not torch.equal(tensor, self._tensors[name]):
+                raise Unsupported(model.config.model_type, f"running it changes {name}")
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """They are in memory."""
+
+    def read(self, name: str) -> Tensor:
+        tensor: Tensor = self._tensors[name].clone()
+        return tensor
+
+
+def _compare(config: Any, whole: _Whole) -> str:
+    """How the pieces differ from the whole, if they do. Each runs while no other is loaded."""
+    model = LanguageModel(
+        config, whole.layout, whole, lora_rank=None, seed=0, dtype=torch.float32, device=CPU
+    )
+    model.root.train(whole.training)
+    batch, last = model.prepare(whole.batch), len(model.units) - 1
+    hidden, pieces = batch.inputs, []
+    for unit in range(last + 1):
+        held = {0, last} if model.tied and unit in (0, last) else {unit}
+        for each in held:
+            pieces.append(model.load(each, model.units[each].slots, model.initial))
+        if unit < last:
+            hidden = model.forward(range(unit, unit + 1), hidden, batch, Pass())
+        else:
+            loss = torch.stack(list(model.losses(hidden, batch, Pass()))).sum() / batch.count
+        for each in held:
+            model.unload(each)
+    if not torch.allclose(loss, whole.loss, rtol=1e-5, atol=1e-5):
+        return (
+            "cut between its layers it gives another loss than when whole. Its layers may share more than "
+            "their output, or its loss may have another term than cross-entropy"
+        )
+    loss.backward()  # type: ignore[no-untyped-call]
+    floor = 1e-3 * max(float(gradient.norm()) for gradient in whole.gradients.values())
+    for name, expected in whole.gradients.items():
+        parts = [piece[name].grad for piece in pieces if name in piece]
+        found = sum(part for part in parts if part is not None)
+        if not (expected - found).norm() <= TOLERANCE * max(float(expected.norm()), floor):
+            return f"cut between its layers it gives another gradient for {name} than when whole"
+    return ""
+
+
+def _gradients(loss: Tensor, parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
+    found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+    return {name: gradient for name, gradient in zip(parameters, found, strict=True) if gradient is not None}
+
+
+def _used_by(result: Tensor, since: Tensor | None, parameters: dict[str, nn.Parameter]) -> frozenset[str]:
+    """The parameters in the graph that leads to `result`, leaving out what leads to `since`."""
+    seen, waiting, leaves = {None, None if since is None else since.grad_fn}, [result.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            leaves.add(id(getattr(node, "variable", None)))
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return frozenset(name for name, parameter in parameters.items() if id(parameter) in leaves)
+
+
+def _limited_memory() -> Any:
+    """A setting that the copy has kept at its full size can make one run of it take gigabytes."""
+    seen: set[int] = set()
+    total = 0
+
+    def note(tensor: Tensor) -> Tensor:
+        nonlocal total
+        storage = tensor.untyped_storage()
+        total += 0 if storage.data_ptr() in seen else storage.nbytes()
+        seen.add(storage.data_ptr())
+        if total > MOST_KEPT_BYTES:
+            raise ValueError(f"it would keep more than {MOST_KEPT_BYTES >> 20} MiB")
+        return tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+
+
+def _brief(error: Exception) -> str:
+    return printable(f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0])

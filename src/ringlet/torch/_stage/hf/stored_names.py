@@ -1,0 +1,86 @@
+"""From the tensors in a model's files to those of the model, by the rules that `from_pretrained` follows.
+
+Files may lack a prefix, use older names, or hold each expert of a layer as a tensor of its own.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringlet._extras import require
+from ringlet._text import printable
+from ringlet.torch._stage.weights import Weights
+
+
+class StoredNames:
+    """Reads a model's tensors by the model's names. Making one reads none."""
+
+    def __init__(self, model: Any, weights: Weights) -> None:
+        self._model, self._weights = model, weights
+        conversion_mapping = require("transformers.conversion_mapping", "finetune")
+        core_model_loading = require("transformers.core_model_loading", "finetune")
+        tensors = model.state_dict(keep_vars=True)
+        rules = conversion_mapping.get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
+        self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        # For each tensor of the model: the stored ones that make it, and the pattern that each matched.
+        self._parts: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
+        for stored in sorted(weights.shapes, key=core_model_loading.dot_natural_key):
+            for tried in (renamings, converters), ([], []):
+                name, pattern = core_model_loading.rename_source_key(
+                    stored, *tried, model.base_model_prefix, tensors
+                )
+                if name in tensors:
+                    self._parts[name].append((stored, pattern))
+                    break
+        # A conversion that makes several tensors is listed under the first of them.
+        self._made_with = {name: name for name in self._parts}
+        self._shapes = {}
+        for name in self._parts:
+            for made, tensor in self._convert(name, self._meta).items():
+                self._made_with[made], self._shapes[made] = name, tensor.shape
+        # Files hold a tied tensor under any one of its names.
+        found = {id(tensors[name]): name for name in self._shapes if name in tensors}
+        self._aliases = {name: found[id(tensor)] for name, tensor in tensors.items() if id(tensor) in found}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._aliases
+
+    def check(self, name: str, shape: torch.Size) -> None:
+        if name not in self:
+            raise ValueError(f"The model's files lack {name}, which its config.json calls for.")
+        if (stored := self._shapes[self._alias(name)]) != shape:
+            raise ValueError(
+                f"{name} is {printable(str(list(stored)))} in the model's files, and its config.json calls "
+                f"for {list(shape)}."
+            )
+
+    def stored(self, names: Collection[str]) -> list[str]:
+        """The stored tensors that these are made from."""
+        parts = (self._parts[self._made_with[self._alias(name)]] for name in names if name in self)
+        return list(dict.fromkeys(stored for each in parts for stored, _ in each))
+
+    def read(self, name: str) -> Tensor:
+        name = self._alias(name)
+        return self._convert(self._made_with[name], self._weights.read)[name]
+
+    def _alias(self, name: str) -> str:
+        return name if name in self._shapes else self._aliases[name]
+
+    def _meta(self, stored: str) -> Tensor:
+        return torch.empty(self._weights.shapes[stored], device="meta")
+
+    def _convert(self, name: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        stored, pattern = self._parts[name][0]
+        if pattern is None:
+            return {name: read(stored)}
+        converter: Any = copy.deepcopy(self._converters[pattern])
+        for stored, pattern in self._parts[name]:
+            converter.add_tensor(name, stored, pattern, read(stored))
+        made = converter.convert(name, model=self._model, config=self._model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}

@@ -1,0 +1,178 @@
+"""How a pipeline's steps are shared under `compression=`: what travels, and in how many bits."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ringlet._api import Group
+from ringlet._collectives.compression import Compression
+from ringlet._pipeline.planning import estimate
+from ringlet._pipeline.planning.plan import Plan
+from ringlet._pipeline.running.attempts import Round
+from ringlet._training.averaging.chooser import Chooser
+from ringlet._training.averaging.ladder import ACTIVATIONS, AUTO, LADDER, WITHOUT_ROUNDS, Rung, Traffic
+from ringlet._training.averaging.stream import Stream
+from ringlet.torch._stage.model import Model, digest_of
+from ringlet.torch._stage.shard import Shard
+
+# Tensors are summed this many values at a time, as a sum needs room for its result.
+BUCKET = 2 << 20
+# The share of a step in which activations can travel. The rest fills and drains the pipeline.
+BESIDE_ACTIVATIONS = 0.25
+# A mean needs some weight, even if all who hold the model are lost in it.
+_NEGLIGIBLE = 1e-12
+
+
+class Sharing:
+    """All members make the same calls, inside a round. A new `Plan` object means new members or weights.
+
+    In streamed rounds the members' weights and moments differ, and so do their copies of one version. So
+    under a new plan they are compared, and averaged if need be, whatever the `compression` is now.
+    """
+
+    def __init__(
+        self, group: Group, model: Model, shard: Shard, work: estimate.Work, outputs: Sequence[int]
+    ) -> None:
+        """`outputs` has the bytes that each unit sends on for a micro-batch."""
+        self._group, self._model, self._shard, self._work, self._outputs = group, model, shard, work, outputs
+        self._auto, self.chooser = work.compression == AUTO, Chooser(group)
+        #: Of what the present step sends.
+        self.method = None if self._auto else work.compression
+        #: Only in streamed rounds.
+        self.stream: Stream | None = None
+        self._plan: Plan | None = None
+        self._feedback: dict[int, Compression] = {}
+        self._afresh = self._apart = self._moments_apart = False
+
+    def begin_step(self, round: Round, plan: Plan) -> None:
+        self._enter(round, plan)
+        if not self._auto:
+            return self._align_moments(round, plan)
+        if self._afresh:
+            self.chooser.forget_steps()
+            self.note_step(plan, self._expected_seconds(plan))
+        self.chooser.ask()
+        self.chooser.notes()
+        round.check_contributors()
+        rung = self.chooser.decide(*self._choices(round, plan), afresh=self._afresh)
+        round.check_contributors()
+        self._afresh, self.method = False, rung.compression.method if rung.compression else None
+        if plan.split == "data":
+            self._take(round, plan, rung)
+
+    def note_step(self, plan: Plan, seconds: float) -> None:
+        """`seconds` are the busiest member's. Gradients leave only once all are made."""
+        self.chooser.note_step(seconds, BESIDE_ACTIVATIONS * seconds * (plan.split != "data"), seconds)
+
+    def end_step(self, examples: float) -> None:
+        """After the update."""
+        if self.stream:
+            self.stream.count(examples)
+            self.stream.receive()
+            self._apart = self._moments_apart = True
+
+    def align(self, round: Round, plan: Plan) -> None:
+        """Give every member the same weights."""
+        self._enter(round, plan)
+        if self.stream and self._apart:
+            self.stream.finish()
+            round.check_contributors()
+            self._average(round, plan, self._statistics(plan, round))
+            self._apart = False
+
+    def sum_gradients(self, round: Round, plan: Plan) -> None:
+        """Running statistics are averaged. A member that holds nothing adds zeros."""
+        working, workers = bool(plan.units_of(round.me)), len(plan.working)
+        gradients = self._shard.gradients() if working else self._trained_shapes()
+        statistics = [each.div_(workers) if working else each for each in self._statistics(plan, round)]
+        if self.method:
+            for number, bucket in enumerate(_buckets(gradients)):
+                feedback = self._feedback.setdefault(number, Compression(self.method))
+                round.all_reduce(bucket, compression=feedback)
+        for bucket in _buckets(statistics if self.method else gradients + statistics):
+            round.all_reduce(bucket)
+
+    def _enter(self, round: Round, plan: Plan) -> None:
+        if plan is self._plan:
+            return
+        self._plan, self.stream, self._feedback, self._apart = None, None, {}, False
+        if plan.split == "data":
+            working = bool(plan.units_of(round.me))
+            weights = list(self._shard.weights().values()) if working else self._trained_shapes()
+            self._average_if_apart(round, plan, weights + self._statistics(plan, round))
+        self._plan, self._afresh, self._moments_apart = plan, True, True
+
+    def _take(self, round: Round, plan: Plan, rung: Rung) -> None:
+        if self.stream:
+            self.stream.receive()  # Left by a step that failed.
+        if self.stream and rung != self.stream.rung:
+            # The last exchange before gradients travel again is already on the better link.
+            method = rung if rung.steps > 1 else replace(rung, steps=self.stream.rung.steps)
+            self.stream = Stream(self._shard.weights(), self._group, method, self.stream.base)
+        if rung.steps > 1:
+            self.stream = self.stream or Stream(self._shard.weights(), self._group, rung)
+            if self._apart:
+                self.stream.send()
+            return
+        self.align(round, plan)
+        self.stream = None
+        self._align_moments(round, plan)
+
+    def _align_moments(self, round: Round, plan: Plan) -> None:
+        """The same gradients give the same weights only from the same moments."""
+        if self._moments_apart and plan.split == "data":
+            shapes = [tensor for tensor in self._trained_shapes() for _ in range(2)]
+            self._average_if_apart(round, plan, self._shard.moments() if plan.units_of(round.me) else shapes)
+            self._moments_apart = False
+
+    def _choices(self, round: Round, plan: Plan) -> tuple[Sequence[Rung], Traffic]:
+        members = len(round.members) if len(plan.working) > 1 else 1
+        if plan.split == "data":
+            sizes = tuple(tensor.numel() for tensor in self._trained_shapes())
+            # One that stands by has no weights to take part with.
+            return LADDER if len(plan.working) == members else WITHOUT_ROUNDS, Traffic(sizes, 32, members)
+        sent = max((self._outputs[stage.stop - 1] for stage in plan.working[:-1]), default=0)
+        sent += self._outputs[0] * (self._work.tied and len(plan.working) == 2)
+        values = self._work.micro_batches * sent * 8 // self._work.bits
+        return ACTIVATIONS, Traffic((values,), self._work.bits, min(members, 2))
+
+    def _expected_seconds(self, plan: Plan) -> float:
+        seconds, count = [stage.seconds for stage in plan.working], self._work.micro_batches
+        if plan.split != "data":
+            return count * max(seconds)
+        takers = estimate.deal([1] * count, seconds)
+        return max(takers.count(place) * each for place, each in enumerate(seconds))
+
+    def _trained_shapes(self) -> list[Tensor]:
+        return [slot.meta for unit in self._model.units for slot in unit.slots.values() if slot.trained]
+
+    def _statistics(self, plan: Plan, round: Round) -> list[Tensor]:
+        shapes = [slot.meta for unit in self._model.units for slot in unit.slots.values() if slot.statistic]
+        found = self._shard.statistics() if plan.units_of(round.me) else shapes
+        return [tensor for tensor in found if tensor.is_floating_point()]
+
+    def _average_if_apart(self, round: Round, plan: Plan, tensors: list[Tensor]) -> None:
+        if len(plan.working) > 1:
+            digests = round.gather(digest_of(tensors) if plan.units_of(round.me) else "", str)
+            if len(set(digests.values()) - {""}) > 1:
+                self._average(round, plan, tensors)
+
+    def _average(self, round: Round, plan: Plan, tensors: list[Tensor]) -> None:
+        for bucket in _buckets(tensors):
+            round.all_reduce(bucket, "mean", weight=1.0 if plan.units_of(round.me) else _NEGLIGIBLE)
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Zeros stand in for tensors on the meta device."""
+    bucket: list[Tensor] = []
+    size = 0
+    for piece in (piece for tensor in tensors for piece in torch.split(tensor.detach().view(-1), BUCKET)):
+        if size + len(piece) > BUCKET:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(torch.zeros_like(piece, device="cpu") if piece.is_meta else piece)
+        size += len(piece)
+    if bucket:
+        yield bucket
