@@ -36,7 +36,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache --no-logo
 
 clean:
-	rm -rf $(VENV) .versions build dist wheelhouse src/*.egg-info src/ringlet/_kernels/*.so
+	rm -rf $(VENV) .versions build dist wheelhouse src/*.egg-info src/ringlet/_native/*.so
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error ringlet needs Python 3.11 or later, and none was found))
@@ -54,6 +54,6 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 
 # The old build goes first: the extension is optional, so a failed build would leave it in use.
 $(VENV)/.extension: setup.py $(C_SOURCES) | $(BIN)/pip
-	rm -f src/ringlet/_kernels/*.so
+	rm -f src/ringlet/_native/*.so
 	$(INSTALL) --no-deps -e .
 	@touch $@

@@ -15,10 +15,10 @@ def files(pattern: str) -> list[str]:
 
 
 native = Extension(
-    "ringlet._kernels._native",
+    "ringlet._native.extension",
     sources=files("**/*.c"),
     depends=files("**/*.h"),
-    include_dirs=[(PACKAGE / "_kernels").as_posix()],
+    include_dirs=[(PACKAGE / "_native" / "kernels").as_posix()],
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if ABI3 else [],
     libraries=["m"],
     # Members must get the same bits on any processor, so no arithmetic is fused or reordered.

@@ -182,7 +182,7 @@ def test_low_rank_checks_its_buffers(run):
         ("numpy", "", "numpy"),
         ("scalar", "", "numpy" if BEST == "numpy" else "scalar"),
         ("typo", "", BEST),
-        ("", "import sys; sys.modules['ringlet._kernels._native'] = None;", "numpy"),
+        ("", "import sys; sys.modules['ringlet._native.extension'] = None;", "numpy"),
     ],
 )
 def test_choice_of_implementation(setting, setup, chosen):

@@ -12,7 +12,7 @@ from ringlet._kernels import low_rank, twin
 from ringlet._kernels.low_rank import Product
 from tests.kernels.cases import cases
 
-SOURCES = Path(__file__).parents[2] / "src/ringlet/_kernels"
+SOURCES = Path(__file__).parents[2] / "src/ringlet/_native/kernels"
 
 
 @pytest.fixture(scope="module")

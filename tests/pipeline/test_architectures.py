@@ -15,10 +15,7 @@ import transformers  # noqa: E402
 
 import ringlet  # noqa: E402
 from ringlet._models import files  # noqa: E402
-from ringlet.torch._stage.hf import (
-    architecture,  # noqa: E402
-    self_check,  # noqa: E402
-)
+from ringlet.torch._stage.hf import architecture, self_check  # noqa: E402
 from tests.pipeline import jobs  # noqa: E402
 
 EXPERTS = {"moe_intermediate_size": 8, "num_experts_per_tok": 2}

@@ -37,7 +37,7 @@ def _load(wanted: str | None) -> tuple[ModuleType | None, str]:
     if wanted == "numpy":
         return None, "numpy"
     try:
-        module = importlib.import_module("ringlet._kernels._native")
+        module = importlib.import_module("ringlet._native.extension")
     except ImportError as error:
         _log.info("The C kernels are missing (%s), so the slower NumPy ones run.", error)
         return None, "numpy"

@@ -1,4 +1,4 @@
-"""A connection that carries messages, as records, and never waits. link.c has the twin of `_PythonLink`."""
+"""A connection that carries messages, as records, and never waits. `_PythonLink` has a twin in C."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 /* Seals, opens and moves the records of messages without the GIL. link.py has the contracts, and the twin. */
-#include "../../_collectives/link.h"
+#include "../collectives/link.h"
 
-#include "../../_collectives/leaves.h"
+#include "../collectives/leaves.h"
 
 #include <errno.h>
 #include <string.h>

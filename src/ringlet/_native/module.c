@@ -142,10 +142,10 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ringlet._kernels._native",
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ringlet._native.extension",
                                         .m_size = -1, .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__native(void) {
+PyMODINIT_FUNC PyInit_extension(void) {
     ringlet_select_kernels(NULL);
     PyObject *module = PyModule_Create(&definition);
     if (module != NULL && ringlet_add_executor(module) < 0) Py_CLEAR(module);
