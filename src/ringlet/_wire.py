@@ -1,4 +1,4 @@
-"""What all layers share of the wire format. docs/wire.md describes it, and tests/wire pins it."""
+"""What all layers share of the wire format. docs/internals/wire.md describes it, and tests/wire pins it."""
 
 from enum import IntEnum, unique
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""What must hold in every run. The numbers are those of docs/protocol.md."""
+"""What must hold in every run. The numbers are those of docs/internals/protocol.md."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Records the captures of the present protocol version, and the table of messages in docs/wire.md."""
+"""Records the present protocol version's captures, and the table of messages in docs/internals/wire.md."""
 
 import argparse
 import os
@@ -34,7 +34,7 @@ def main():
         sys.exit(golden.ADVICE)
     for part, new in captures.items():
         golden.store(part, new)
-    page = Path(__file__).parents[2] / "docs" / "wire.md"
+    page = Path(__file__).parents[2] / "docs" / "internals" / "wire.md"
     page.write_text(page.read_text().partition(HEADING)[0] + "\n".join(messages.reference()) + "\n")
 
 

@@ -160,7 +160,7 @@ def _default(field):
 
 
 def reference():
-    """The table of messages in docs/wire.md."""
+    """The table of messages in docs/internals/wire.md."""
     yield "| Message | Tag | Fields, in order |"
     yield "|---|---|---|"
     for name, kind in structs().items():

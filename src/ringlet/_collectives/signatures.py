@@ -1,6 +1,7 @@
 """The signature of a call, which every record carries so that members notice when their calls differ.
 
-It hashes these codes, never a name or an error's text. They are part of the protocol: see docs/wire.md.
+It hashes these codes, never a name or an error's text. They are part of the protocol:
+see docs/internals/wire.md.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-/* A link through shared memory: one ring buffer for each direction. docs/wire.md has the layout.
+/* A link through shared memory: one ring buffer for each direction. docs/internals/wire.md has the layout.
  *
  * A member that is about to sleep says so, looks once more, and polls the pair's socket. One that has moved bytes
  * then looks whether the other sleeps, and sends it a byte. Both use sequentially consistent atomics, so at least

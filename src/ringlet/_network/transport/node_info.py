@@ -16,7 +16,7 @@ from ringlet._network.security.records import decode
 from ringlet._text import printable
 from ringlet._wire import Packed
 
-# The range of protocol versions that this release speaks. docs/wire.md says what a version covers.
+# The range of protocol versions that this release speaks. docs/internals/wire.md says what a version covers.
 OLDEST_VERSION = 2
 PROTOCOL_VERSION = 2
 TAG_LENGTH = 16

@@ -46,7 +46,7 @@ class DiLoCo:
     NumPy arrays and tensors change in place. In `Group.steps`, put this object in the state and make each
     step one round of `local_steps` updates. Only its outer state is then compared for drift.
 
-    The defaults cost much in loss, and a warning says so. docs/slow-networks.md has better settings.
+    The defaults cost much in loss, and a warning says so. docs/guides/slow-networks.md has better settings.
 
     Args:
         weights: The starting point. Outside `Group.steps` it must be equal on all members.
