@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ringlet._training.averaging.stream import Stream
+from ringlet._training.averaging.streamed_rounds import StreamedRounds
 from ringlet.torch._names import parameters_of
 
 log = logging.getLogger("ringlet")
@@ -22,14 +22,14 @@ class Apart:
     def __init__(self, model: torch.nn.Module, advice: str) -> None:
         self._model: Any = model
         self._advice = advice
-        self._stream: Stream | None = None
+        self._stream: StreamedRounds | None = None
         self._handles: list[Any] = []
         self._said: set[str] = set()
 
     def __bool__(self) -> bool:
         return self._stream is not None
 
-    def begin(self, stream: Stream) -> None:
+    def begin(self, stream: StreamedRounds) -> None:
         self._stream = stream
         self._handles = self._handles or [
             self._model.register_state_dict_post_hook(_Hook(self._on_state_dict, self._on_copy)),

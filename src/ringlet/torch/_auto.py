@@ -22,7 +22,7 @@ from ringlet._training.arguments import integer
 from ringlet._training.averaging.chooser import Chooser
 from ringlet._training.averaging.ladder import LADDER, WITHOUT_ROUNDS, Rung, Traffic
 from ringlet._training.averaging.matching import listed
-from ringlet._training.averaging.stream import Stream
+from ringlet._training.averaging.streamed_rounds import StreamedRounds
 from ringlet.torch._apart import Apart
 from ringlet.torch._names import parameters_of
 from ringlet.torch._stage.devices import clock
@@ -55,7 +55,7 @@ class Auto(Participant):
         #: Called by `synchronize`, for what else the members must agree on.
         self.on_synchronize: Callable[[], None] = lambda: None
         self._chooser, self._apart = Chooser(group), Apart(model, self._advice)
-        self._stream: Stream | None = None
+        self._stream: StreamedRounds | None = None
         self._enrolled = self._opened = False
         self._older = 0  # The fragments in flight that earlier steps sent.
         self._began: float | None = None
@@ -153,7 +153,7 @@ class Auto(Participant):
             if state:
                 place, parameters = integer("rung", state["rung"], 0), parameters_of(self._model)
                 weights = {name: parameters[name] for name in state["outer"]}
-                stream = Stream(weights, self._group, self._ladder[place], state["outer"])
+                stream = StreamedRounds(weights, self._group, self._ladder[place], state["outer"])
                 stream.turn = integer("turn", state["turn"], 0) % stream.rung.steps
             apart = bool(state and state["apart"])
         except (LookupError, TypeError) as error:
@@ -193,7 +193,7 @@ class Auto(Participant):
                 method = rung if rung.steps > 1 else replace(rung, steps=stream.rung.steps)
                 parameters = parameters_of(self._model)
                 weights = {name: parameters[name] for name in stream.names}
-                self._stream = Stream(weights, self._group, method, stream.base)
+                self._stream = StreamedRounds(weights, self._group, method, stream.base)
             if rung.steps == 1 or trained.keys() != set(stream.names):
                 self.synchronize()
                 self._stream, self._updated = None, -1
@@ -201,7 +201,7 @@ class Auto(Participant):
                 # The same gradients give the same weights only from the same moments.
                 copy_from_first(self._group, {"weights": trained, "optimizer": self._optimizer})
         if rung.steps > 1:
-            self._stream = self._stream or Stream(trained, self._group, rung)
+            self._stream = self._stream or StreamedRounds(trained, self._group, rung)
             self._apart.begin(self._stream)
 
     def _after_update(self, optimizer: Any, *_: object) -> None:

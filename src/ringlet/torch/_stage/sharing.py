@@ -13,7 +13,7 @@ from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.running.attempts import Round
 from ringlet._training.averaging.chooser import Chooser
 from ringlet._training.averaging.ladder import ACTIVATIONS, AUTO, LADDER, WITHOUT_ROUNDS, Rung, Traffic
-from ringlet._training.averaging.stream import Stream
+from ringlet._training.averaging.streamed_rounds import StreamedRounds
 from ringlet.torch._stage.model import Model, digest_of
 from ringlet.torch._stage.shard import Shard
 
@@ -41,7 +41,7 @@ class Sharing:
         #: Of what the present step sends.
         self.method = None if self._auto else work.compression
         #: Only in streamed rounds.
-        self.stream: Stream | None = None
+        self.stream: StreamedRounds | None = None
         self._plan: Plan | None = None
         self._feedback: dict[int, Compression] = {}
         self._afresh = self._apart = self._moments_apart = False
@@ -110,9 +110,9 @@ class Sharing:
         if self.stream and rung != self.stream.rung:
             # The last exchange before gradients travel again is already on the better link.
             method = rung if rung.steps > 1 else replace(rung, steps=self.stream.rung.steps)
-            self.stream = Stream(self._shard.weights(), self._group, method, self.stream.base)
+            self.stream = StreamedRounds(self._shard.weights(), self._group, method, self.stream.base)
         if rung.steps > 1:
-            self.stream = self.stream or Stream(self._shard.weights(), self._group, rung)
+            self.stream = self.stream or StreamedRounds(self._shard.weights(), self._group, rung)
             if self._apart:
                 self.stream.send()
             return

@@ -17,7 +17,7 @@ from ringlet._training.averaging.ladder import Rung
 _NEGLIGIBLE = 1e-12
 
 
-class Stream(Rounds):
+class StreamedRounds(Rounds):
     """For `weights` that change in place, and are equal on all members unless `base` is given."""
 
     def __init__(
