@@ -184,7 +184,7 @@ def _signatures():
 
 def _stripe():
     """It is only in C, which a wheel leaves out."""
-    source = (Path(__file__).parents[2] / "src/ringlet/_collectives/link.h").read_text()
+    source = (Path(__file__).parents[2] / "src/ringlet/_native/collectives/link.h").read_text()
     return int(re.search(r"STRIPE = (\d+) << 10", source)[1]) * KIB
 
 

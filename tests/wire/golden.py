@@ -16,7 +16,8 @@ What is on the wire differs from protocol version {PROTOCOL_VERSION}, so machine
 would misread each other. Do one of these:
 - If the change was not meant, undo it.
 - Otherwise raise PROTOCOL_VERSION in _network/transport/node_info.py, and OLDEST_VERSION too unless the old
-  format is still spoken. Then run `python -m tests.wire`, and describe the change in docs/internals/wire.md.
+  format is still spoken. Raise RELEASE in _version.py, and give it a heading in CHANGELOG.md.
+  Then run `python -m tests.wire`, and describe the change in docs/internals/wire.md.
 - If no release speaks version {PROTOCOL_VERSION} yet, run `python -m tests.wire --unreleased`.
 - If the item never leaves the process, add its module to NOT_SENT in tests/wire/messages.py.
 Pairing is apart from all this: it must keep working with every release, so undo any change to it."""

@@ -1,8 +1,9 @@
-"""Nodes of different releases: with ranges that overlap, and beside the real code of protocol 1."""
+"""Nodes of different releases: with ranges that overlap, and beside the real code of an older one."""
 
 import asyncio
 import json
 import re
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -11,11 +12,23 @@ from lab import listen, needs_commit, report, results, wait_until
 from ringlet._network.profile import NodeProfile
 from ringlet._network.transport import node_info
 from ringlet._network.transport.node_info import Hello, NodeInfo, WrongVersion, read_hello, write_hello
+from ringlet._version import RELEASE
 from tests.connectivity.members import checked_sum
 from tests.network.test_false_hints import hint, node, until
+from tests.wire import golden
 
-PROTOCOL_1 = "89624d8"
+RELEASE_0_1_0 = "fb27e44"
 JOIN = "import ringlet, sys; input('ready'); ringlet.join(size=2, timeout=5, peers=sys.argv[1:] or None)"
+
+
+def test_each_protocol_has_releases_of_its_own():
+    """Otherwise the advice to upgrade would name one release twice."""
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    entries = re.findall(r"^## (\S+) \(protocol (\d+)\)$", changelog, re.MULTILINE)
+    assert entries[0] == (RELEASE, str(node_info.PROTOCOL_VERSION))
+    assert len(dict(entries)) == len(entries), "a new protocol needs a new RELEASE in _version.py"
+    captured = {folder.name for folder in golden.FOLDER.parent.iterdir()}
+    assert {f"v{protocol}" for _, protocol in entries} == captured
 
 
 def speaking(info, oldest, newest):
@@ -78,12 +91,15 @@ def test_a_group_of_mixed_releases_works(lab):
 
 @pytest.fixture(scope="module")
 def old_code(tmp_path_factory):
-    """The environment of a host that runs protocol 1."""
-    return {"PYTHONPATH": needs_commit(PROTOCOL_1, tmp_path_factory.mktemp("protocol-1"))}
+    """The environment of a host that runs release 0.1.0, which reads its number from the metadata."""
+    source = needs_commit(RELEASE_0_1_0, tmp_path_factory.mktemp("release"))
+    (metadata := source / "ringlet-0.1.0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: ringlet\nVersion: 0.1.0\n")
+    return {"PYTHONPATH": source}
 
 
 @pytest.mark.parametrize("dialler", ["old", "new", "either"])
-def test_beside_protocol_1_both_ends_say_which_to_upgrade(lab, old_code, dialler):
+def test_beside_an_older_release_both_ends_say_which_to_upgrade(lab, old_code, dialler):
     old, new = lab.hosts(2)
     old.env |= old_code
     peers = {old: [], new: []}
@@ -99,12 +115,13 @@ def test_beside_protocol_1_both_ends_say_which_to_upgrade(lab, old_code, dialler
         process.type("\n")
     assert [process.wait() for process in processes] == [1, 1]
     on_old, on_new = (process.stderr.rpartition("Traceback")[2] for process in processes)
-    assert "(protocol 1). Upgrade ringlet on this machine, host0" in on_old
-    assert "(protocol 1), and this" in on_new and "Upgrade ringlet on that machine" in on_new
+    older, newer = "0.1.0 (protocol 2)", f"{RELEASE} (protocol {node_info.PROTOCOL_VERSION})"
+    assert f"{newer}, and this machine runs {older}. Upgrade ringlet on this machine, host0" in on_old
+    assert f"{older}, and this machine runs {newer}. Upgrade ringlet on that machine" in on_new
     assert old.address in on_new
 
 
-def test_beside_protocol_1_both_doctors_say_which_to_upgrade(lab, old_code):
+def test_beside_an_older_release_both_doctors_say_which_to_upgrade(lab, old_code):
     old, new = lab.hosts(2)
     old.env |= old_code
     doctors = [host.start(["ringlet", "doctor", "--json"]) for host in (old, new)]
@@ -117,7 +134,7 @@ def test_beside_protocol_1_both_doctors_say_which_to_upgrade(lab, old_code):
 
 
 @pytest.mark.parametrize("old_has_the_key", [True, False])
-def test_pairing_with_protocol_1(lab, old_code, old_has_the_key):
+def test_pairing_with_an_older_release(lab, old_code, old_has_the_key):
     giver, taker = lab.hosts(2, key=None)
     old = giver if old_has_the_key else taker
     old.env |= old_code

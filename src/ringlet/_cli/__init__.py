@@ -9,6 +9,7 @@ import click
 
 from ringlet._errors import RingletError
 from ringlet._text import printable
+from ringlet._version import RELEASE
 
 # command -> "module:attribute" in this package. A module is imported only when its command is wanted.
 COMMANDS = {
@@ -55,7 +56,7 @@ _HANDLER = _StderrHandler()
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="ringlet", message="ringlet %(version)s")
+@click.version_option(RELEASE, message="ringlet %(version)s")
 @click.option("-v", "--verbose", count=True, help="Log what happens; twice for more.")
 def main(verbose: int) -> None:
     """Train on the machines you already own.

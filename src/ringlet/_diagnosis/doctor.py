@@ -15,8 +15,9 @@ from ringlet._network.security import aead, cluster_key
 from ringlet._network.security.cluster_key import ClusterKey
 from ringlet._network.security.home import shown
 from ringlet._network.security.identity import own_identity
-from ringlet._network.transport.node_info import PROTOCOL_VERSION, release
+from ringlet._network.transport.node_info import PROTOCOL_VERSION
 from ringlet._settings import Settings
+from ringlet._version import RELEASE
 
 TIMEOUT = 30.0
 
@@ -69,7 +70,7 @@ def _key(settings: Settings) -> Finding:
         source = "the open key, which anyone may use"
     else:
         source = "from RINGLET_KEY" if cluster_key.key_in_environment() else shown(cluster_key.key_path())
-    return ok("key", f"{source}; ringlet {release()}, protocol {PROTOCOL_VERSION}")
+    return ok("key", f"{source}; ringlet {RELEASE}, protocol {PROTOCOL_VERSION}")
 
 
 def _kernels_in_use() -> Finding:

@@ -3,7 +3,6 @@
 import os
 import secrets
 import socket
-from importlib import metadata
 from typing import Annotated
 
 import msgspec
@@ -14,11 +13,12 @@ from ringlet._network import platform
 from ringlet._network.profile import NodeProfile
 from ringlet._network.security.records import decode
 from ringlet._text import printable
+from ringlet._version import RELEASE
 from ringlet._wire import Packed
 
 # The range of protocol versions that this release speaks. docs/internals/wire.md says what a version covers.
-OLDEST_VERSION = 2
-PROTOCOL_VERSION = 2
+OLDEST_VERSION = 3
+PROTOCOL_VERSION = 3
 TAG_LENGTH = 16
 MAX_IPS = 32
 
@@ -31,13 +31,6 @@ Interfaces = Annotated[tuple[tuple[str, str], ...], Meta(max_length=MAX_IPS)]
 def tag_of(member_id: str) -> str:
     """The random part of a member id. Unlike the peer id, it is shown to anyone on the network."""
     return member_id[-TAG_LENGTH:]
-
-
-def release() -> str:
-    try:
-        return metadata.version("ringlet")
-    except metadata.PackageNotFoundError:
-        return "unknown"
 
 
 class NodeInfo(Packed, frozen=True):
@@ -66,7 +59,7 @@ class NodeInfo(Packed, frozen=True):
     def new(cls, peer_id: str, job: str, profile: NodeProfile) -> "NodeInfo":
         member_id = f"{peer_id}/{secrets.token_hex(TAG_LENGTH // 2)}"
         host = printable(socket.gethostname().removesuffix(".local"), 63)
-        versions = OLDEST_VERSION, PROTOCOL_VERSION, release()
+        versions = OLDEST_VERSION, PROTOCOL_VERSION, RELEASE
         process = platform.machine_id(), os.getpid()
         return cls(*versions, host, member_id, job, *process, profile=profile, compiled=bool(_kernels.native))
 
@@ -90,17 +83,17 @@ class Hello(Packed, frozen=True):
 
 
 class _Versions(Struct):
-    """A map with the keys that version 1 reads, so that any two releases can say which is the older."""
+    """Read before the rest, so that any two releases can say which is the older. Its keys never change."""
 
     newest: int = field(name="protocol")
-    release: str = field(name="release")
-    host: str = field(name="host")
-    oldest: int = field(name="oldest", default=1)
+    release: str
+    host: str
+    oldest: int
 
 
 class _Envelope(Struct):
     versions: _Versions = field(name="card")
-    hello: Raw = field(name="hello", default=Raw())
+    hello: Raw
 
 
 class WrongVersion(ConnectionError):
