@@ -20,7 +20,7 @@ from ringlet._state.state import State
 from ringlet._telemetry.stats import Metrics
 from ringlet._topology.cluster import ClusterTopology
 from ringlet._training.loop.agreement import Agreement
-from ringlet._training.loop.loop import Loop, Schedule, Step
+from ringlet._training.loop.loop import Loop, LoopSchedule, Step
 from ringlet._training.loop.peers import LivePeers, close_predecessors
 from ringlet._training.loop.phases import StepScope
 from ringlet._training.loop.replica import LiveReplica
@@ -118,11 +118,14 @@ def new_loop(
     wrapped = State({} if state is None else state)
     checkpoints = None if checkpoint is None else Checkpoints(checkpoint, save_frozen=save_frozen)
     return loop_on_store(
-        group, wrapped, checkpoints, Schedule(count, checkpoint_every if checkpoints else None, drift_every)
+        group,
+        wrapped,
+        checkpoints,
+        LoopSchedule(count, checkpoint_every if checkpoints else None, drift_every),
     )
 
 
-def loop_on_store(group: Group, state: State, store: Store | None, schedule: Schedule) -> Loop:
+def loop_on_store(group: Group, state: State, store: Store | None, schedule: LoopSchedule) -> Loop:
     loop = Loop(group._peers, LiveReplica(dispatcher_of(group).engine, state, store), schedule)
     group._saving = loop if store else None
     return loop

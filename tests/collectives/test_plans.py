@@ -10,7 +10,6 @@ from ringlet._collectives.all_to_all import pairwise
 from ringlet._collectives.barrier import meet
 from ringlet._collectives.broadcast import chain, confirmed_chain
 from ringlet._collectives.doubling import doubling
-from ringlet._collectives.exchange import exchange
 from ringlet._collectives.forms import Reduction, Section
 from ringlet._collectives.plan import (
     INBOUND,
@@ -27,6 +26,7 @@ from ringlet._collectives.plan import (
 from ringlet._collectives.reduce import reduce_along
 from ringlet._collectives.reduce_scatter import reduce_chunks
 from ringlet._collectives.ring import ring
+from ringlet._collectives.two_hosts import exchange
 from tests.collectives.symbolic import interpret
 
 every_size = pytest.mark.parametrize("size", range(1, 10))

@@ -16,8 +16,8 @@ from ringlet._network.transport.gossip import Introduce, Known, Moved
 from ringlet._network.transport.mesh import Topic
 from ringlet._network.transport.node_info import Hello, NodeInfo, read_hello, write_hello
 from ringlet._network.transport.peer import contact_of
-from ringlet._topology.probe_round import Findings, Request
 from ringlet._topology.prober import Path
+from ringlet._topology.survey import Findings, ProbeRequest
 from ringlet._topology.tracker import Outcome
 from tests.connectivity.members import Job
 
@@ -110,7 +110,7 @@ def take_damaged_messages(group):
         Topic.MESH: [Known([contact]), Introduce(peer.tag), Moved(contact, peer.interfaces)],
         Topic.DIAL_BACK: [DialBack("1", 99, "key"), DialBackFailed("1", "why")],
         Topic.TOPOLOGY: [
-            Request(1, view.members),
+            ProbeRequest(1, view.members),
             Findings(1, [path], (), ()),
             Outcome(view.group, 9, [path], True),
         ],

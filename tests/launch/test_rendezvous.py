@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from lab import wait_until
 from ringlet._launch.rendezvous import Rendezvous, launcher_settings
-from ringlet._launch.states import RoundResult
+from ringlet._launch.states import LaunchResult
 
 
 def test_one_too_many_waits_and_takes_a_free_place(local):
@@ -16,22 +16,22 @@ def test_one_too_many_waits_and_takes_a_free_place(local):
             for _ in range(4)
         ]
         wait_until(lambda: all(len(launcher._states.latest) == 4 for launcher in launchers))
-        rounds = {launcher: pool.submit(launcher.meet, 1, False) for launcher in launchers}
-        wait_until(lambda: sum(round.done() for round in rounds.values()) == 3)
-        (spare,) = [launcher for launcher in launchers if not rounds[launcher].done()]
+        launches = {launcher: pool.submit(launcher.meet, 1, False) for launcher in launchers}
+        wait_until(lambda: sum(launch.done() for launch in launches.values()) == 3)
+        (spare,) = [launcher for launcher in launchers if not launches[launcher].done()]
         lost, *survivors = [launcher for launcher in launchers if launcher is not spare]
-        assert len(rounds[lost].result().machines) == 3
+        assert len(launches[lost].result().machines) == 3
 
         lost.close()
         for launcher in survivors:
-            wait_until(lambda: any(launcher.results(rounds[launcher].result()).values()))  # noqa: B023
-        again = [pool.submit(launcher.meet, 1, False) for launcher in survivors] + [rounds[spare]]
-        worlds = [round.result(60) for round in again]
+            wait_until(lambda: any(launcher.results(launches[launcher].result()).values()))  # noqa: B023
+        again = [pool.submit(launcher.meet, 1, False) for launcher in survivors] + [launches[spare]]
+        worlds = [launch.result(60) for launch in again]
         assert sorted(world.rank for world in worlds) == [0, 1, 2]
         assert len({world.master for world in worlds}) == 1
 
         # The end of this job is not the end of the next one of the same name.
-        spare.report(RoundResult(0, final=True))
+        spare.report(LaunchResult(0, final=True))
         wait_until(survivors[0].final_result)
         successor = stack.enter_context(contextlib.closing(Rendezvous(settings, 2, 3, exclusive=True)))
         wait_until(lambda: any(state.result for state in list(successor._states.latest.values())))

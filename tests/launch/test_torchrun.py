@@ -62,7 +62,7 @@ def test_an_elastic_job_grows_restarts_keeps_a_spare_and_replaces_a_lost_agent(l
     expect_rounds(second, 2, 2)
 
     spare = start(hosts[2])
-    spare.expect_output("to end the round")
+    spare.expect_output("to end the launch")
     second.send_signal(signal.SIGTERM)
     expect_rounds(first, 1, 2, 2, 2)
     expect_rounds(spare, 2)

@@ -10,9 +10,9 @@ import pytest
 from lab import wait_until
 from ringlet import RingletError
 from ringlet._network.addresses import PeerEntry
-from ringlet._network.pairing import exchange
+from ringlet._network.pairing import handshake
 from ringlet._network.pairing.client import PairingClient
-from ringlet._network.pairing.exchange import Attempt, WrongCode, parse_code
+from ringlet._network.pairing.handshake import Attempt, WrongCode, parse_code
 from ringlet._network.pairing.server import PairingServer
 from ringlet._network.security.cluster_key import ClusterKey
 
@@ -95,7 +95,7 @@ async def guess_and_linger(port, guess):
     """Returns the connection, and whether the offer replied to the guess."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(HELLO + guess)
-    await reader.readexactly(len(HELLO) + exchange.OFFER_ID_SIZE)
+    await reader.readexactly(len(HELLO) + handshake.OFFER_ID_SIZE)
     return writer, bool(await reader.read(1))
 
 

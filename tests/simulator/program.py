@@ -14,8 +14,8 @@ from ringlet._group.runner import Runner
 from ringlet._membership.view import Terms
 from ringlet._settings import Settings
 from ringlet._state.summary import Summary
-from ringlet._training.loop.loop import Loop, Schedule
-from ringlet._training.loop.ports import Checkpoint, Progress
+from ringlet._training.loop.loop import Loop, LoopSchedule
+from ringlet._training.loop.ports import Checkpoint, LoopProgress
 from tests.simulator.data import BARRIER, DataPlane, Operation
 from tests.simulator.invariants import SAVED
 from tests.simulator.network import SILENCE, STALL
@@ -98,7 +98,7 @@ class Replica:
     def __init__(self, node, job):
         self._node, self._job = node, job
         self.weights, self.history = node.id, []
-        self.progress = Progress()
+        self.progress = LoopProgress()
         self._served = self.fetching = None
 
     def begin_step(self, members):
@@ -111,7 +111,7 @@ class Replica:
         pass
 
     def reach(self, step, view):
-        self.progress = Progress(step, self.progress.run)
+        self.progress = LoopProgress(step, self.progress.run)
 
     def digest(self):
         return f"{self.weights}{len(self.history)}".encode()
@@ -133,7 +133,7 @@ class Replica:
 
     def newest_checkpoint(self):
         step = dict(self._job.saved).get(self._node.id)
-        return step and Checkpoint(Progress(step, b"a0".hex()), True, "a file")
+        return step and Checkpoint(LoopProgress(step, b"a0".hex()), True, "a file")
 
     def load_checkpoint(self):
         self.progress = self.newest_checkpoint().progress
@@ -232,7 +232,7 @@ class Program:
         node, job = self._node, self.job
         try:
             self.peers.attach(node.search().entered)
-            loop = Loop(self.peers, self.replica, Schedule(job.steps, None, job.drift_every))
+            loop = Loop(self.peers, self.replica, LoopSchedule(job.steps, None, job.drift_every))
             finish = loop.finish
             loop.finish = lambda step: finish(step, last=(node.id, step.index) in job.stops)
             for step in loop:

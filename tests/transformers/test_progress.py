@@ -14,10 +14,10 @@ def test_examples_are_used_once_and_the_schedule_ends_with_the_data():
 
 def check(generator):
     import ringlet
-    from ringlet.transformers._progress import Progress
+    from ringlet.transformers._progress import DataProgress
 
     length, epochs = generator.randint(1, 40), generator.choice([0.3, 1, 1.5, 3])
-    progress, sampler = Progress(length, -1, epochs), ringlet.Sampler(length, 1, shuffle=False)
+    progress, sampler = DataProgress(length, -1, epochs), ringlet.Sampler(length, 1, shuffle=False)
     progress.planned_batch = batch = generator.randint(1, 12)
     used, steps, forecast = [[]], 0, None
     while True:

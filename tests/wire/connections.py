@@ -17,7 +17,7 @@ from ringlet._collectives import Communicator
 from ringlet._network import addresses
 from ringlet._network.discovery.finder import PeerFinder
 from ringlet._network.discovery.responder import Responder
-from ringlet._network.pairing import client, exchange, server
+from ringlet._network.pairing import client, handshake, server
 from ringlet._network.profile import NodeProfile
 from ringlet._network.security import aead, records, tls
 from ringlet._network.security.cluster_key import ClusterKey
@@ -91,7 +91,7 @@ async def _greeting():
 
 async def _pairing():
     """Both real sides, with the randomness fixed."""
-    sent, send = [], exchange.send
+    sent, send = [], handshake.send
 
     async def tapped(sock, data):
         sent.append(bytes(data))
@@ -106,15 +106,15 @@ async def _pairing():
     fetcher = client.PairingClient(offer.code, [], ["127.0.0.1"])
     for end in ends:
         end.setblocking(False)
-    sides = {name: fixed(getattr(exchange, name)) for name in ("SPAKE2_A", "SPAKE2_B")}
+    sides = {name: fixed(getattr(handshake, name)) for name in ("SPAKE2_A", "SPAKE2_B")}
     with (
         ends[0],
         ends[1],
-        mock.patch.multiple(exchange, send=tapped, host_name=lambda: b"studio", **sides),
+        mock.patch.multiple(handshake, send=tapped, host_name=lambda: b"studio", **sides),
         mock.patch.object(server, "note_key_shared"),
     ):
         await asyncio.gather(offer.serve(ends[0], "here"), fetcher.exchange(ends[1], "there"))
-    yield "pairing service", exchange.SERVICE
+    yield "pairing service", handshake.SERVICE
     for index, data in enumerate(sent):
         yield f"pairing message {index}", data.hex()
 

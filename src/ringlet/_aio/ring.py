@@ -86,7 +86,7 @@ class RingBackend(Backend):
 
     def _terms(self) -> Terms:
         node = self._engine.node
-        node.thread.post(node.finder.rounds.clear)
+        node.thread.post(node.finder.tries.clear)
         return msgspec.structs.replace(node.settings.terms(), rank=self._rank)
 
     def _check_formation(self) -> None:
@@ -94,7 +94,7 @@ class RingBackend(Backend):
         if len(node.connected()) == len(node.settings.peers):
             return  # Those that cannot be dialled have dialled us.
         for entry in node.settings.peers:
-            tries, trouble = node.finder.rounds.get(entry, 0), node.finder.unanswered.get(entry)
+            tries, trouble = node.finder.tries.get(entry, 0), node.finder.unanswered.get(entry)
             if trouble and tries > self._max_retries:
                 raise JoinTimeout(
                     f"The node {entry} gave no answer in {tries} tries ({trouble}). "

@@ -12,7 +12,7 @@ from ringlet._cli.options import Keywords, join_options, json_option
 from ringlet._errors import RingletError
 from ringlet._network.addresses import parse_peers
 from ringlet._network.interfaces import check_selection, local_addresses
-from ringlet._network.pairing import exchange
+from ringlet._network.pairing import handshake
 from ringlet._network.pairing.client import PairingClient
 from ringlet._network.pairing.server import PairingServer
 from ringlet._network.security import cluster_key
@@ -49,7 +49,7 @@ def pair(code: tuple[str, ...], yes: bool, settings: Keywords, as_json: bool) ->
     interface = settings.get("interface", re.findall(r"[^\s,]+", os.environ.get("RINGLET_INTERFACE", "")))
     check_selection(interface)
     if code:
-        _fetch(exchange.parse_code("".join(code)), settings, interface, yes, as_json)
+        _fetch(handshake.parse_code("".join(code)), settings, interface, yes, as_json)
     elif "peers" in settings:
         raise click.UsageError("--peers belongs on the machine where the code is typed.")
     else:
@@ -65,7 +65,7 @@ def _offer(timeout: float, interface: list[str], as_json: bool) -> None:
 
     def show_code(port: int) -> None:
         ips = [address.ip for address in local_addresses(interface) if not address.loopback]
-        lines = [f"On the other machine, run:\n\n    ringlet pair {exchange.spaced(offer.code)}\n"]
+        lines = [f"On the other machine, run:\n\n    ringlet pair {handshake.spaced(offer.code)}\n"]
         if ips:
             lines.append(f"If it cannot find this one, add --peers and one of: {', '.join(ips[:6])}")
         lines.append(f"Waiting for up to {timeout:g} s...")

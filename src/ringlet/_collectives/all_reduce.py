@@ -25,12 +25,12 @@ from ringlet._collectives.calls import (
 )
 from ringlet._collectives.communicator import Communicator
 from ringlet._collectives.doubling import doubling
-from ringlet._collectives.exchange import exchange
 from ringlet._collectives.forms import Reduction
 from ringlet._collectives.leaves import scatter
 from ringlet._collectives.operation import Operation
 from ringlet._collectives.plan import Builder
 from ringlet._collectives.ring import ring, settle_ring
+from ringlet._collectives.two_hosts import exchange
 from ringlet._dtypes import Array
 from ringlet._numbers import plain, real
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from ringlet._collectives.errors import LinkBroken
 from ringlet._collectives.executors import new_executor
-from ringlet._collectives.operation import Operation
 from ringlet._collectives.plan import (
     AWAITED,
     SEGMENT,
@@ -25,6 +24,12 @@ from ringlet._network.security.session import Session
 
 CACHED_PLANS = 512
 CACHED_PLAN_BYTES = 8 << 20
+
+
+class Runnable(Protocol):
+    signature: int
+
+    def run(self, comm: "Communicator") -> int: ...
 
 
 class Communicator:
@@ -69,7 +74,7 @@ class Communicator:
         self._number = self._signature = self._flags = 0
         self._first = True
 
-    def execute(self, operation: Operation, number: int, flags: int) -> tuple[int, int]:
+    def execute(self, operation: Runnable, number: int, flags: int) -> tuple[int, int]:
         """Returns the length of the result in the workspace, and the OR of all members' flags.
 
         Raises `LinkBroken`, `SignatureDiffers`, or whatever `connect` or `check` raises.
@@ -127,7 +132,7 @@ class Communicator:
         extras: tuple[memoryview, ...] = (),
         weights: Sequence[float] | None = None,
     ) -> int:
-        """For operations: run one round, and return how much of RESULT the plan covers.
+        """For operations: run one plan, and return how much of RESULT the plan covers.
 
         `extras` are contiguous. `weights`, by rank, replace the equal ones behind the plan's `Merge` rows.
         """

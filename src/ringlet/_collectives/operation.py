@@ -2,14 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ringlet._collectives.calls import Call
+from ringlet._collectives.communicator import Communicator
 from ringlet._collectives.finite import all_finite
 from ringlet._dtypes import Array
-
-if TYPE_CHECKING:
-    from ringlet._collectives.communicator import Communicator
 
 
 class Operation(ABC):
@@ -39,7 +37,7 @@ class Operation(ABC):
         """Learn whom the ranks in the arguments mean. Raises ValueError if they do not fit `members`."""
 
     @abstractmethod
-    def run(self, comm: "Communicator") -> int:
+    def run(self, comm: Communicator) -> int:
         """Start from the untouched inputs, and return the length of the result left in the workspace."""
 
     @abstractmethod

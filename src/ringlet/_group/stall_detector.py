@@ -77,7 +77,7 @@ class StallDetector:
         self._overdue: _Overdue | None = None
         # The seconds of the operation before it stopped moving, which starting again would waste.
         self._invested = 0.0
-        self._next_question = self._next_round = self._next_report = 0.0
+        self._next_question = self._next_poll = self._next_report = 0.0
 
     def note_idle(self, peer: str | None, idle: float, age: float) -> None:
         """From the running thread: `peer` is awaited, and no byte has moved for `idle` of `age` seconds."""
@@ -87,7 +87,7 @@ class StallDetector:
 
     def laggards(self) -> list[str]:
         """The members that have not been seen to enter the operation that this one has long waited in."""
-        if self._runner.call() != self._question.call or self._next_round <= ASK_EVERYONE_AFTER:
+        if self._runner.call() != self._question.call or self._next_poll <= ASK_EVERYONE_AFTER:
             return []
         return [member for member in self._runner.membership.others if member not in self._entered]
 
@@ -100,14 +100,14 @@ class StallDetector:
             if question.epoch != self._question.epoch:
                 self._asked.clear()
             self._question, self._entered, self._overdue = question, set(), None
-            self._next_round, self._next_report = ASK_EVERYONE_AFTER, REPORT_AFTER
+            self._next_poll, self._next_report = ASK_EVERYONE_AFTER, REPORT_AFTER
         if idle >= self._next_report:
             self._next_report = idle + REPORT_EVERY
             late = self._node.names(self.laggards()) or "the network"
             log.warning("%s has waited %.0f s for %s", self._runner.label(), idle, late)
         targets = {peer} if peer else set()
-        if idle >= self._next_round:
-            self._next_round = idle + max(1.0, len(membership.others) / 8)
+        if idle >= self._next_poll:
+            self._next_poll = idle + max(1.0, len(membership.others) / 8)
             targets.update(member for member in membership.others if member not in self._entered)
             self._node.probe(membership.others)
         for target in targets:

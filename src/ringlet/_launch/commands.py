@@ -1,4 +1,4 @@
-"""This machine's processes in one round, with all that they start. None outlives the launcher."""
+"""This machine's processes in one launch, with all that they start. None outlives the launcher."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ rm -rf "$0"
 
 
 class Commands:
-    """Owns the processes of one round, for the launcher's thread.
+    """Owns the processes of one launch, for the launcher's thread.
 
     Each leads a session of its own, so that a Ctrl-C reaches it once, by way of the launcher.
     """

@@ -1,4 +1,4 @@
-"""`ringlet run`: rounds of starting the commands, watching them and the other launchers, and stopping."""
+"""`ringlet run`: in each launch it starts the commands, watches them and the other launchers, and stops."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from ringlet._launch import obstacles, variables
 from ringlet._launch.accelerator import is_accelerated
 from ringlet._launch.commands import Commands
 from ringlet._launch.rendezvous import Rendezvous, launcher_settings
-from ringlet._launch.states import RoundResult
+from ringlet._launch.states import LaunchResult
 from ringlet._launch.takeover import FalseStore, Takeover
 from ringlet._launch.world import World
 from ringlet._membership.view import MAX_MEMBERS
@@ -75,7 +75,7 @@ class _Stop(Exception):
 
 
 class Launcher:
-    """Runs a job's rounds on this machine. It takes over the signals, so it needs the main thread."""
+    """Runs a job's launches on this machine. It takes over the signals, so it needs the main thread."""
 
     def __init__(self, options: RunOptions, say: Callable[[str], None]) -> None:
         self._options, self._say = options, say
@@ -87,7 +87,7 @@ class Launcher:
         self._false_store: FalseStore | None = None
 
     def run(self) -> int:
-        """Returns the job's exit status. Raises `RingletError` if no round can begin."""
+        """Returns the job's exit status. Raises `RingletError` if no launch can begin."""
         size, accelerated = self._settings.size, is_accelerated()
         with self._catching_signals():
             self._rendezvous = Rendezvous(
@@ -95,7 +95,7 @@ class Launcher:
             )
             try:
                 while True:
-                    result = self._round(accelerated)
+                    result = self._launch(accelerated)
                     over = result.status == 0 or result.final or self._stopped_by
                     if over or self._restarts == self._options.max_restarts:
                         return result.status
@@ -106,12 +106,12 @@ class Launcher:
             finally:
                 self._rendezvous.close()
 
-    def _round(self, accelerated: bool) -> RoundResult:
+    def _launch(self, accelerated: bool) -> LaunchResult:
         try:
             world = self._rendezvous.meet(self._options.processes, accelerated, self._check_while_meeting)
         except PeerLost as error:
             self._say(f"the commands were not started: {error}")
-            return RoundResult(1)
+            return LaunchResult(1)
         names = ", ".join(machine.name for machine in world.machines[:8])
         names += ", ..." * (len(world.machines) > 8)
         links = "ringlet's links" if self._options.takeover else world.interface
@@ -132,10 +132,10 @@ class Launcher:
             self._stop(commands)
             if self._stopped_by:
                 # A command may take the signal as a request to save its work, and succeed.
-                return RoundResult(next((_status(code) for code in self._final_codes(commands) if code), 0))
+                return LaunchResult(next((_status(code) for code in self._final_codes(commands) if code), 0))
         return result if result.status else self._await_others(world)
 
-    def _start(self, commands: Commands, world: World) -> RoundResult | None:
+    def _start(self, commands: Commands, world: World) -> LaunchResult | None:
         options, hostfile = self._options, commands.directory / "mlx-hosts.json"
         false_store = self._false_store.port if self._false_store else None
         hostfile.write_text(variables.mlx_hostfile(world, false_store))
@@ -155,7 +155,7 @@ class Launcher:
             except OSError as error:
                 status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_EXECUTE
                 reason = f"{self._rendezvous.name} cannot start {options.command[0]}: {error.strerror}"
-                return RoundResult(status, reason, final=True)
+                return LaunchResult(status, reason, final=True)
         return None
 
     def _request(self, commands: Commands, world: World, local_rank: int = 0) -> Takeover:
@@ -164,15 +164,15 @@ class Launcher:
             world.id, rank, world.world_size, accelerated, self._options.compression, str(commands.directory)
         )
 
-    def _supervise(self, commands: Commands, world: World) -> RoundResult:
+    def _supervise(self, commands: Commands, world: World) -> LaunchResult:
         """Until the commands here have all succeeded, or there is a reason to stop them."""
         while True:
             if number := self._take_signals(commands):
                 # After a machine is shut down the rest may go on. Ctrl-C is meant for the job.
                 reason = f"the launcher on {self._rendezvous.name} got {_signal_name(number)}"
-                return RoundResult(SIGNALLED + number, reason, final=number == signal.SIGINT)
+                return LaunchResult(SIGNALLED + number, reason, final=number == signal.SIGINT)
             if self._false_store and self._false_store.was_called():
-                return RoundResult(1, f"the command on {self._rendezvous.name} {_NOT_DIVERTED}", final=True)
+                return LaunchResult(1, f"the command on {self._rendezvous.name} {_NOT_DIVERTED}", final=True)
             codes = commands.codes()
             for rank, code in enumerate(codes, world.first_rank):
                 if code:
@@ -180,24 +180,24 @@ class Launcher:
                     # Rank 0 has the checkpoints, so only the other machines can lack them.
                     if self._restarts and world.rank and code == 1:
                         how += _NO_CHECKPOINT + ("" if self._options.takeover else _NO_CHECKPOINT_FOR_TRAINER)
-                    return RoundResult(_status(code), f"rank {rank} on {self._rendezvous.name} {how}")
+                    return LaunchResult(_status(code), f"rank {rank} on {self._rendezvous.name} {how}")
             if None not in codes:
                 return (
-                    self._audit(self._request(commands, world)) if self._options.takeover else RoundResult(0)
+                    self._audit(self._request(commands, world)) if self._options.takeover else LaunchResult(0)
                 )
             if failure := _first_failure(self._rendezvous.results(world)):
                 return failure
             time.sleep(POLL)
 
-    def _audit(self, request: Takeover) -> RoundResult:
+    def _audit(self, request: Takeover) -> LaunchResult:
         """Whether commands that succeeded did what the options asked for."""
         if request.size > 1 and not request.has("joined"):
             if request.has("stepped"):
-                return RoundResult(1, f"the command on {self._rendezvous.name} {_TRAINED_ALONE}", final=True)
+                return LaunchResult(1, f"the command on {self._rendezvous.name} {_TRAINED_ALONE}", final=True)
             log.warning("the command never started torch.distributed, so --backend had no effect")
         elif request.compression and not request.has("compressed"):
             log.warning("the command made no DistributedDataParallel model, so --compression had no effect")
-        return RoundResult(0)
+        return LaunchResult(0)
 
     def _stop(self, commands: Commands) -> None:
         """Send SIGTERM, and SIGKILL after the grace period or a second signal."""
@@ -223,7 +223,7 @@ class Launcher:
             time.sleep(POLL)
         return codes
 
-    def _await_others(self, world: World) -> RoundResult:
+    def _await_others(self, world: World) -> LaunchResult:
         """Wait for the other machines, so as to exit with the job's status or take part in a restart."""
         report_at = time.monotonic() + REPORT_AFTER
         while True:
@@ -233,9 +233,9 @@ class Launcher:
                 return failure
             running = [m.name for m in world.machines if results.get(m.member, True) is None]
             if not running:
-                return RoundResult(0)
+                return LaunchResult(0)
             if number := self._take_signals(None):
-                return RoundResult(SIGNALLED + number)
+                return LaunchResult(SIGNALLED + number)
             if time.monotonic() > report_at:
                 report_at += REPORT_EVERY
                 self._say(f"done here; waiting for {', '.join(running)}")
@@ -275,7 +275,7 @@ class Launcher:
             yield
 
 
-def _first_failure(results: Mapping[str, RoundResult | None]) -> RoundResult | None:
+def _first_failure(results: Mapping[str, LaunchResult | None]) -> LaunchResult | None:
     failures = [result for result in results.values() if result and result.status]
     return max(failures, key=lambda result: result.final, default=None)
 

@@ -1,4 +1,4 @@
-"""What keeps torch's own networking from joining the machines of a round.
+"""What keeps torch's own networking from joining the machines of a launch.
 
 A launcher cannot tell which engine its command will use, and MLX or `ringlet.join` may do well where Gloo
 cannot. So it warns, and sets a variable by which the process raises if it does start Gloo or the store.

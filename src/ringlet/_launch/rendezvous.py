@@ -1,4 +1,4 @@
-"""The launchers of one job. They stay linked from round to round, and form a fixed group for each."""
+"""The launchers of one job. They stay linked from launch to launch, and form a fixed group for each."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any
 from ringlet._errors import PeerLost, RingletError
 from ringlet._launch import endpoints
 from ringlet._launch.obstacles import REMEDY
-from ringlet._launch.states import LauncherState, Resources, RoundResult, StateTable
+from ringlet._launch.states import LauncherState, LaunchResult, Resources, StateTable
 from ringlet._launch.world import Machine, World
 from ringlet._membership.view import MAX_MEMBERS, Terms, View
 from ringlet._network import platform
@@ -51,10 +51,10 @@ class _AlreadyRunning(Exception):
 
 
 class Rendezvous:
-    """Owns a launcher's node, and meets the other launchers for each round. For one thread at a time.
+    """Owns a launcher's node, and meets the other launchers for each launch. For one thread at a time.
 
-    A round has `least` to `most` launchers. If those differ, it takes all who appear together.
-    With `exclusive`, there is one round at a time under this name, and a launcher that is not in it waits.
+    A launch has `least` to `most` launchers. If those differ, it takes all who appear together.
+    With `exclusive`, there is one launch at a time under this name, and a launcher that is not in it waits.
     With `backend`, the options that put the commands on ringlet's links, it looks for no addresses.
     """
 
@@ -65,7 +65,7 @@ class Rendezvous:
         self._most, self._exclusive, self._backend = min(most, MAX_MEMBERS), exclusive, backend
         self._node = node = Node(settings, NodeOptions(offline=most == 1, family=settings.family))
         self._states = StateTable(node)
-        # The latest round's group.
+        # The latest launch's group.
         self._view: View | None = None
         # The launchers known to be of this job. Others may be left from an earlier job of the same name.
         self._same_job: set[str] = set()
@@ -83,11 +83,11 @@ class Rendezvous:
         check: Check = lambda: None,
         prepare: Callable[[World], None] = lambda world: None,
     ) -> World:
-        """Leave the last round, and enter the next. `check` is called while waiting, and may raise.
+        """Leave the last launch, and enter the next. `check` is called while waiting, and may raise.
 
         `prepare` may listen on this launcher's ports. No launcher returns before all have been through it.
 
-        Raises `JoinTimeout`, `PeerLost` if a launcher goes before the round has begun, and `RingletError` if
+        Raises `JoinTimeout`, `PeerLost` if a launcher goes before the launch begins, and `RingletError` if
         the machines have no addresses in common, or differ in `backend`.
         """
         self.leave()
@@ -96,12 +96,12 @@ class Rendezvous:
         loopback = self._most == 1 or all(address.loopback for address in node.transport.local)
         with endpoints.reserve_ports(1 + processes, port, loopback=loopback) as ports:
             own_resources = Resources(ports, accelerated, self._most, platform.SYSTEM, self._backend)
-            round, members = self._enter(own_resources, check)
+            launch, members = self._enter(own_resources, check)
             states = self._collect(members, "resources", check)
             resources = [state.resources for state in states if state.resources]
             self._check_backends(members, resources)
             if self._backend:
-                return self._world_without_addresses(round, members, resources)
+                return self._world_without_addresses(launch, members, resources)
             trials = node.thread.run(lambda: self._try_addresses(members, resources), check)
             hosts = {member: trial.hosts for member, trial in trials.items()}
             self._states.publish(
@@ -118,27 +118,27 @@ class Rendezvous:
             Machine(member, node.name(member), hosts.get(member, {}).get(ip, ip), theirs, state.reaches_store)
             for member, ip, theirs, state in zip(members, ips, resources, states, strict=True)
         )
-        world = World(round, machines, rank, own.interface)
+        world = World(launch, machines, rank, own.interface)
         prepare(world)
         self._states.publish(ready=True)
         self._collect(members, "ready", check)
         return world
 
-    def report(self, result: RoundResult) -> None:
+    def report(self, result: LaunchResult) -> None:
         """Tell the others how this launcher's commands ended."""
         self._states.publish(result=result)
 
-    def results(self, world: World) -> dict[str, RoundResult | None]:
+    def results(self, world: World) -> dict[str, LaunchResult | None]:
         """How the others' commands ended, or None while they run. A launcher that vanishes has failed."""
         with self._node.lock:
             return {member: self._result(member, world.id) for member in world.others}
 
     def spares(self, world: World) -> set[str]:
-        """The launchers of this job that are not in the round."""
+        """The launchers of this job that are not in the launch."""
         with self._node.lock:
             return self._states.linked().keys() - world.others
 
-    def final_result(self) -> RoundResult | None:
+    def final_result(self) -> LaunchResult | None:
         """The result with which another launcher has declared the job over, if one has."""
         with self._node.lock:
             results = [s.result for member, s in self._states.latest.items() if member in self._same_job]
@@ -172,7 +172,7 @@ class Rendezvous:
             self._view = view = entered.view
             self._same_job |= set(view.members) - {node.id}
             states.publish(
-                round=view.group, present=True, resources=resources, reached=None, ready=None, result=None
+                launch=view.group, present=True, resources=resources, reached=None, ready=None, result=None
             )
             first = self._collect(view.members[:1], "resources", check)[0].resources
             assert first is not None
@@ -185,7 +185,7 @@ class Rendezvous:
         node = self._node
 
         def busy() -> list[str]:
-            """The launchers that are still in a round. A group formed now would leave them out."""
+            """The launchers that are still in a launch. A group formed now would leave them out."""
             former = self._view.members if self._view else ()
             others = self._states.linked().items()
             present = {m: s for m, s in others if s.present and (self._exclusive or m in former)}
@@ -202,18 +202,18 @@ class Rendezvous:
                 names = node.names(busy())
             if names:
                 patience = round(max(deadline - time.monotonic(), 0.1), 1)
-                wait_and_explain(node, lambda: not busy(), patience, f"{names} to end the round", check)
+                wait_and_explain(node, lambda: not busy(), patience, f"{names} to end the launch", check)
             with contextlib.suppress(_AlreadyRunning):
                 return form(node, self._terms, max(round(deadline - time.monotonic()), 1), check_still_wanted)
 
     def _collect(self, members: Sequence[str], field: str, check: Check) -> list[LauncherState]:
-        """Wait until each of these members has set `field` in its state for this round."""
+        """Wait until each of these members has set `field` in its state for this launch."""
         assert self._view is not None
-        node, round = self._node, self._view.group
+        node, launch = self._node, self._view.group
         deadline = time.monotonic() + node.settings.stall_timeout
 
         def complete() -> list[LauncherState] | None:
-            latest = [self._states.of(member, round) for member in members]
+            latest = [self._states.of(member, launch) for member in members]
             late = [m for m, state in zip(members, latest, strict=True) if getattr(state, field) is None]
             for member in late:
                 if trouble := self._trouble(member):
@@ -236,7 +236,7 @@ class Rendezvous:
                 )
 
     def _world_without_addresses(
-        self, round: str, members: Sequence[str], resources: Sequence[Resources]
+        self, launch: str, members: Sequence[str], resources: Sequence[Resources]
     ) -> World:
         """Each machine's host is only where this launcher has a link to it."""
         node, (loopback, *_) = self._node, local_addresses([endpoints.LOOPBACK])
@@ -244,7 +244,7 @@ class Rendezvous:
             Machine(member, node.name(member), node.member(member).address or endpoints.LOOPBACK, theirs)
             for member, theirs in zip(members, resources, strict=True)
         )
-        return World(round, machines, members.index(node.id), loopback.interface)
+        return World(launch, machines, members.index(node.id), loopback.interface)
 
     async def _try_addresses(
         self, members: Sequence[str], resources: Sequence[Resources]
@@ -289,13 +289,13 @@ class Rendezvous:
         machines = {peer.contact.machine for peer in peers if peer}
         return len(machines | ({node.transport.info.machine} if node.id in members else set())) == 1
 
-    def _result(self, member: str, round: str) -> RoundResult | None:
-        state, name = self._states.of(member, round), self._node.name(member)
+    def _result(self, member: str, launch: str) -> LaunchResult | None:
+        state, name = self._states.of(member, launch), self._node.name(member)
         if state.result:
             return state.result
         if trouble := self._trouble(member):
-            return RoundResult(1, f"the launcher on {name} {trouble}")
-        return None if state.present else RoundResult(1, f"{name} has left the round")
+            return LaunchResult(1, f"the launcher on {name} {trouble}")
+        return None if state.present else LaunchResult(1, f"{name} has left the launch")
 
     def _trouble(self, member: str) -> str:
         if member == self._node.id:

@@ -16,12 +16,12 @@ Ports = Annotated[tuple[Port, ...], Meta(min_length=2, max_length=MAX_PROCESSES 
 
 
 class Resources(Packed, frozen=True):
-    """What a launcher brings to a round."""
+    """What a launcher brings to a launch."""
 
     # Free ports: one for torch's store, then one for each process.
     ports: Ports
     accelerated: bool
-    # The most launchers that it wants in the round.
+    # The most launchers that it wants in the launch.
     most: Annotated[int, Meta(ge=1)]
     # As `sys.platform` names it.
     system: str = ""
@@ -33,7 +33,7 @@ class Resources(Packed, frozen=True):
         return len(self.ports) - 1
 
 
-class RoundResult(Packed, frozen=True):
+class LaunchResult(Packed, frozen=True):
     """How a launcher's commands ended."""
 
     status: Annotated[int, Meta(ge=0, le=255)]
@@ -44,17 +44,17 @@ class RoundResult(Packed, frozen=True):
 
 
 class LauncherState(Packed, frozen=True):
-    """One launcher's progress through a round. `resources` to `result` are set in their order."""
+    """One launcher's progress through a launch. `resources` to `result` are set in their order."""
 
     # The id of the group that it was last in, and whether it still is.
-    round: str = ""
+    launch: str = ""
     present: bool = False
     resources: Resources | None = None
     # For each other member, the addresses at which it answered, the best first.
     reached: dict[str, Ips] | None = None
     # Set once its ports are released, so that nobody dials the sockets that only held them.
     ready: bool | None = None
-    result: RoundResult | None = None
+    result: LaunchResult | None = None
     # Set with `reached`: whether the first launcher's first port, that of torch's store, answered.
     reaches_store: bool = True
 
@@ -77,10 +77,10 @@ class StateTable:
 
         node.call(publish)
 
-    def of(self, member: str, round: str) -> LauncherState:
-        """The member's state, or a blank one if that is about another round."""
+    def of(self, member: str, launch: str) -> LauncherState:
+        """The member's state, or a blank one if that is about another launch."""
         state = self.latest.get(member)
-        return state if state and state.round == round else LauncherState()
+        return state if state and state.launch == launch else LauncherState()
 
     def linked(self) -> dict[str, LauncherState]:
         """The states of the other launchers that can be heard now."""

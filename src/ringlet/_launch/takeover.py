@@ -24,8 +24,8 @@ Deed = Literal["joined", "stepped", "compressed"]
 class Takeover(msgspec.Struct, frozen=True):
     """The request to one command, and to all that it starts."""
 
-    # The round's id, which is the same on every machine.
-    round: str
+    # The launch's id, which is the same on every machine.
+    launch: str
     # The command's place among those of all launchers.
     rank: int
     size: int

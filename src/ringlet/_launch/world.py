@@ -1,4 +1,4 @@
-"""Who takes part in a round, and where."""
+"""Who takes part in a launch, and where."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from ringlet._launch.states import Resources
 
 @dataclass(frozen=True)
 class Machine:
-    """One launcher of a round."""
+    """One launcher of a launch."""
 
     member: str
     name: str
@@ -19,7 +19,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class World:
-    """The machines of one round, in rank order. Launchers differ only in `rank` and `interface`."""
+    """The machines of one launch, in rank order. Launchers differ only in `rank` and `interface`."""
 
     id: str
     machines: tuple[Machine, ...]

@@ -35,7 +35,7 @@ from ringlet._state.manifest import (
 )
 from ringlet._state.optimizers import TorchOptimizer, TorchScheduler
 from ringlet._state.stateful import MlxModule, MlxOptimizer, Stateful, TorchModule
-from ringlet._state.streams import DatasetsStream, Stream, TorchdataLoader
+from ringlet._state.streams import DatasetsStream, DataStream, TorchdataLoader
 from ringlet._text import printable
 
 _KINDS = (
@@ -57,7 +57,7 @@ def stateful(value: Any) -> Stateful | None:
         return TorchScheduler(value)
     if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
         is_stream = isinstance(value, Iterable) and not isinstance(value, Mapping)
-        return Stream(value) if is_stream and not participant_of(value) else Stateful(value)
+        return DataStream(value) if is_stream and not participant_of(value) else Stateful(value)
     return generator(value)
 
 

@@ -8,7 +8,7 @@ from ringlet._dtypes import Array
 from ringlet._state.capture import Leaf, Tree
 from ringlet._state.contents import Contents, FindFrozen
 from ringlet._state.manifest import Keys, encode
-from ringlet._state.streams import Stream
+from ringlet._state.streams import DataStream
 from ringlet._transfer.entry import Entry
 
 #: Fills the buffer, which has the entry's size, with the entry's bytes.
@@ -55,7 +55,7 @@ class Snapshot:
                 )
             ).digest()
             for found in self.tree.objects
-            if isinstance(found.holder, Stream)
+            if isinstance(found.holder, DataStream)
         }
 
     @property

@@ -18,7 +18,7 @@ log = logging.getLogger("ringlet")
 _SHARE = "ringlet.share"
 
 
-class Stream(Stateful):
+class DataStream(Stateful):
     """Anything iterable that has a state."""
 
     def position(self, tree: Any) -> Any:
@@ -50,7 +50,7 @@ def _positions(state: Any) -> dict[Keys, Any]:
     }
 
 
-class DatasetsStream(Stream):
+class DatasetsStream(DataStream):
     """An IterableDataset of `datasets`."""
 
     def read(self, namer: Namer | None) -> Any:

@@ -1,7 +1,7 @@
 """Keeps a group on its fastest paths and in its best ring, and knows the topology that results.
 
-It runs on the node's thread, beside the operations. The first member of each view leads a round of probes and
-tells everyone the outcome. A better path or ring takes effect with the next epoch, which opens new links.
+It runs on the node's thread, beside the operations. The first member of each view leads a survey of the links
+and tells everyone the outcome. A better path or ring takes effect with the next epoch, which opens new links.
 """
 
 import asyncio
@@ -18,16 +18,16 @@ from ringlet._node.node import News, Node
 from ringlet._text import printable
 from ringlet._topology import prober
 from ringlet._topology.cluster import ClusterTopology, Link
-from ringlet._topology.probe_round import Findings, Request, Round, tiers_of
 from ringlet._topology.prober import OpenConnections, Path, Prober
 from ringlet._topology.ring_order import Pair, arrange
+from ringlet._topology.survey import Findings, ProbeRequest, Survey, tiers_of
 from ringlet._wire import Packed
 
 log = logging.getLogger("ringlet")
 
-# The longest that anything waits for the round that new members set off.
+# The longest that anything waits for the survey that new members set off.
 LONGEST_WAIT = 5.0
-PAUSE_BETWEEN_ROUNDS = 0.5
+PAUSE_BETWEEN_SURVEYS = 0.5
 # Larger groups pass on only the paths that were measured.
 MOST_TO_DESCRIBE = 16
 
@@ -53,14 +53,14 @@ class TopologyTracker:
         self._view: View | None = None
         # Until when to wait for an outcome, on the monotonic clock. Zero once it has come.
         self._due = 0.0
-        self._requests: asyncio.Queue[tuple[str, Request]] = asyncio.Queue()
+        self._requests: asyncio.Queue[tuple[str, ProbeRequest]] = asyncio.Queue()
         self._stale = asyncio.Event()
-        self._round: Round | None = None
+        self._survey: Survey | None = None
         self._leading: asyncio.Task[None] | None = None
         self._serving = False
         self._unexplored = False
         speed.serve(node.connector)
-        node.mesh.subscribe(Topic.TOPOLOGY, Request | Findings | Outcome | Stale, self._receive)
+        node.mesh.subscribe(Topic.TOPOLOGY, ProbeRequest | Findings | Outcome | Stale, self._receive)
         node.listeners.append(self._note)
         node.order_rings_with(self._arrange)
 
@@ -144,13 +144,13 @@ class TopologyTracker:
         if self._node.id in members:
             self._receive(self._node.id, message)
 
-    def _receive(self, sender: str, message: Request | Findings | Outcome | Stale) -> None:
+    def _receive(self, sender: str, message: ProbeRequest | Findings | Outcome | Stale) -> None:
         match message:
-            case Request():
+            case ProbeRequest():
                 # It may be here before the view that it belongs to, and then waits for it.
                 self._requests.put_nowait((sender, message))
-            case Findings() if self._round:
-                self._round.take(sender, message)
+            case Findings() if self._survey:
+                self._survey.take(sender, message)
             case Stale():
                 self._stale.set()
             case Outcome(group) if (view := self._view) and (group, sender) == (view.group, view.members[0]):
@@ -172,10 +172,12 @@ class TopologyTracker:
     async def _lead(self, view: View) -> None:
         while True:
             self._stale.clear()
-            self._round = current = Round(self._node.mesh, self._requests, view, self._machines(view.members))
+            self._survey = current = Survey(
+                self._node.mesh, self._requests, view, self._machines(view.members)
+            )
             rearrange = await current.run(self._unexplored)
             self._send(view.members, Outcome(view.group, view.epoch, current.paths, rearrange))
-            await asyncio.sleep(PAUSE_BETWEEN_ROUNDS)
+            await asyncio.sleep(PAUSE_BETWEEN_SURVEYS)
             if not current.unfinished:
                 await self._stale.wait()
 

@@ -10,7 +10,13 @@ from ringlet._network.transport.paths import choose_now
 from ringlet._network.transport.stream import RECORD_SIZE, Stream
 from ringlet._node.node import Node
 from ringlet._transfer.entry import Entry, Sink
-from ringlet._transfer.messages import Listing, Request, receive_document, receive_length, send_document
+from ringlet._transfer.messages import (
+    DownloadRequest,
+    Listing,
+    receive_document,
+    receive_length,
+    send_document,
+)
 from ringlet._wire import ConnectionKind
 
 log = logging.getLogger("ringlet")
@@ -39,7 +45,7 @@ class Download:
         """The source's manifest and entries."""
 
         async def ask(stream: Stream) -> Listing:
-            await send_document(stream, Request(None))
+            await send_document(stream, DownloadRequest(None))
             return await receive_document(stream, Listing)
 
         listing = self._run(ask)
@@ -63,7 +69,9 @@ class Download:
 
         async def ask(stream: Stream) -> None:
             entries, buffer = lacking(), memoryview(bytearray(RECORD_SIZE))
-            await send_document(stream, Request([(entry.digest, sink.received(entry)) for entry in entries]))
+            await send_document(
+                stream, DownloadRequest([(entry.digest, sink.received(entry)) for entry in entries])
+            )
             for entry in entries:
                 if (length := await receive_length(stream)) != entry.nbytes - sink.received(entry):
                     raise BadRecord(f"{entry.name!r} does not have the size that it is listed with")

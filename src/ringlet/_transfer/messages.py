@@ -14,7 +14,7 @@ MAX_DOCUMENT_BYTES = 256 << 20
 T = TypeVar("T")
 
 
-class Request(Packed, frozen=True):
+class DownloadRequest(Packed, frozen=True):
     """The digests of the wanted entries, each with the offset to start at. None asks for the `Listing`."""
 
     wanted: list[tuple[bytes, Count]] | None
@@ -39,7 +39,7 @@ async def receive_length(stream: Stream) -> int:
     return length
 
 
-async def send_document(stream: Stream, document: Request | Listing) -> None:
+async def send_document(stream: Stream, document: DownloadRequest | Listing) -> None:
     await send_bytes(stream, memoryview(msgspec.msgpack.encode(document)))
 
 

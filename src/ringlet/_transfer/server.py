@@ -14,7 +14,7 @@ from ringlet._network.transport.stream import Stream
 from ringlet._network.transport.transport import Connection
 from ringlet._node.node import Node
 from ringlet._transfer.entry import Source
-from ringlet._transfer.messages import Listing, Request, receive_document, send_bytes, send_document
+from ringlet._transfer.messages import DownloadRequest, Listing, receive_document, send_bytes, send_document
 from ringlet._wire import ConnectionKind
 
 log = logging.getLogger("ringlet")
@@ -63,7 +63,7 @@ class TransferServer:
         # A receiver gives up on silence itself, and may be slow to read while its disk is busy.
         with Stream(connection.session, settings.stall_timeout) as stream, contextlib.suppress(OSError):
             try:
-                wanted = (await receive_document(stream, Request)).wanted
+                wanted = (await receive_document(stream, DownloadRequest)).wanted
                 async with asyncio.timeout(settings.silence_timeout):  # It may ask a moment too soon.
                     while (source := self._sources.get(key)) is None:
                         await asyncio.sleep(0.005)

@@ -14,7 +14,7 @@ from ringlet._errors import JoinTimeout, PeerLost, RingletError
 from ringlet._launch import obstacles, variables
 from ringlet._launch.accelerator import is_accelerated
 from ringlet._launch.rendezvous import Rendezvous, launcher_settings
-from ringlet._launch.states import RoundResult
+from ringlet._launch.states import LaunchResult
 from ringlet._launch.world import World
 from ringlet._membership.view import MAX_MEMBERS
 from ringlet._settings import seconds
@@ -25,7 +25,7 @@ LINGER = 2.0
 
 
 class Handler(rendezvous.RendezvousHandler):
-    """One torchrun agent's launcher, and its store for each round. Called on the agent's main thread."""
+    """One torchrun agent's launcher, and its store for each launch. Called on the agent's main thread."""
 
     def __init__(self, parameters: rendezvous.RendezvousParameters) -> None:
         """Raises `ValueError` for settings that cannot be met."""
@@ -57,7 +57,7 @@ class Handler(rendezvous.RendezvousHandler):
 
     @property
     def use_agent_store(self) -> bool:
-        """Each round has a new store, so the workers can share it."""
+        """Each launch has a new store, so the workers can share it."""
         return True
 
     def next_rendezvous(self) -> rendezvous.RendezvousInfo:
@@ -95,11 +95,11 @@ class Handler(rendezvous.RendezvousHandler):
         if not self._closed:
             self._closed = True
             reason = f"torchrun on {self._rendezvous.name} has ended the job"
-            self._rendezvous.report(RoundResult(0, reason, final=True))
+            self._rendezvous.report(LaunchResult(0, reason, final=True))
 
     def shutdown(self) -> bool:
         world, self._world = self._world, None
-        if world is not None:  # An agent that never got into a round must not end the job.
+        if world is not None:  # An agent that never got into a launch must not end the job.
             self.set_closed()
             deadline = time.monotonic() + LINGER * (world.rank == 0)
             while None in self._rendezvous.results(world).values() and time.monotonic() < deadline:
@@ -117,7 +117,7 @@ class Handler(rendezvous.RendezvousHandler):
                         1, self._accelerated, self._raise_if_closed, self._serve_store
                     )
                 if time.monotonic() > deadline:
-                    raise JoinTimeout("Agents kept leaving before the round began.")
+                    raise JoinTimeout("Agents kept leaving before the launch began.")
         except JoinTimeout as error:
             raise rendezvous.RendezvousTimeoutError(str(error)) from None
         except RingletError as error:

@@ -27,7 +27,7 @@ from ringlet.transformers._folder import (
 )
 from ringlet.transformers._gather import own_id
 from ringlet.transformers._patch import patched
-from ringlet.transformers._progress import Progress
+from ringlet.transformers._progress import DataProgress
 from ringlet.transformers._state import MODEL, OPTIMIZER, Counters
 
 log = logging.getLogger("ringlet")
@@ -44,7 +44,7 @@ class Checkpoints:
         trainer: Any,
         group: Group,
         state: State,
-        progress: Progress,
+        progress: DataProgress,
         counters: Counters,
         resumed: Folder | None,
     ) -> None:

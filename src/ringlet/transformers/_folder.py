@@ -13,7 +13,7 @@ from ringlet._state.manifest import listed
 from ringlet._state.state import State
 from ringlet._text import printable
 from ringlet.torch._auto import Auto
-from ringlet.transformers._progress import Progress
+from ringlet.transformers._progress import DataProgress
 from ringlet.transformers._state import MODEL, Counters
 
 log = logging.getLogger("ringlet")
@@ -68,7 +68,7 @@ class Folder:
 
     finite = True  # An elastic Trainer writes no other.
 
-    def __init__(self, path: str, trainer: Any, progress: Progress, counters: Counters) -> None:
+    def __init__(self, path: str, trainer: Any, progress: DataProgress, counters: Counters) -> None:
         self.path, self._trainer, self._progress, self._counters = Path(path), trainer, progress, counters
         self._saved = self._read(PROGRESS, "progress", "best", "run")
         self.step: int = trainer_state(self.path)["global_step"]

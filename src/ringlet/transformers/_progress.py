@@ -9,7 +9,7 @@ from ringlet._training.data.sampler import Sampler, dealer_of
 ENDLESS = 1 << 62
 
 
-class Progress:
+class DataProgress:
     """Deals out the positions of one epoch after another. It is equal on all members, between steps.
 
     A run of `max_steps` has that many steps. A run of epochs has as many as its members need, so its

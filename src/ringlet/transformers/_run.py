@@ -18,14 +18,14 @@ from ringlet.transformers._best_model import load_best
 from ringlet.transformers._checkpoints import Checkpoints
 from ringlet.transformers._data import data_of
 from ringlet.transformers._events import Events
+from ringlet.transformers._facts import TrainerFacts
 from ringlet.transformers._folder import Folder
 from ringlet.transformers._gather import gather, name_of, own_id
 from ringlet.transformers._gradients import Gradients
-from ringlet.transformers._job import Job
 from ringlet.transformers._meeting import Meetings
 from ringlet.transformers._patch import patched
-from ringlet.transformers._progress import ENDLESS, Progress
-from ringlet.transformers._schedule import Schedule
+from ringlet.transformers._progress import ENDLESS, DataProgress
+from ringlet.transformers._schedule import RateSchedule
 from ringlet.transformers._state import Counters, loop_state
 
 log = logging.getLogger("ringlet")
@@ -58,15 +58,15 @@ class Run:
         self._data = data = data_of(trainer)
         data.open(0)
         size = data.batch_size * args.gradient_accumulation_steps
-        self._progress = Progress(data.length, args.max_steps, args.num_train_epochs)
+        self._progress = DataProgress(data.length, args.max_steps, args.num_train_epochs)
 
         # The state needs a scheduler before the group's batch is known, so it starts with a lone run's.
         epochs, epoch_steps, *_, steps = trainer.set_initial_training_values(args, data.loader)
         trainer._init_training_state(steps, epoch_steps, epochs, None, None)
-        self._schedule = Schedule(trainer, steps)
+        self._schedule = RateSchedule(trainer, steps)
         trainer._prepare_for_training(steps, data.loader, None)
 
-        self._counters = Counters(trainer, self._progress, Job(trainer, data, compression))
+        self._counters = Counters(trainer, self._progress, TrainerFacts(trainer, data, compression))
         self._parts = loop_state(trainer, self._counters)
         self._state = State(self._parts)
         self._folder = Folder(checkpoint, trainer, self._progress, self._counters) if checkpoint else None
@@ -87,7 +87,7 @@ class Run:
             self._trainer, group, self._state, self._progress, self._counters, self._folder
         )
         loop = loop_on_store(
-            group, self._state, self._checkpoints, loops.Schedule(ENDLESS, None, COMPARE_EVERY)
+            group, self._state, self._checkpoints, loops.LoopSchedule(ENDLESS, None, COMPARE_EVERY)
         )
         try:
             with (

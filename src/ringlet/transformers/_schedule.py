@@ -8,7 +8,7 @@ import transformers.optimization
 _STEPPED_BY_EVALUATION = (torch.optim.lr_scheduler.ReduceLROnPlateau, transformers.optimization.GreedyLR)
 
 
-class Schedule:
+class RateSchedule:
     """Owns `trainer.lr_scheduler`. Make it before the Trainer makes a scheduler of `steps` steps."""
 
     def __init__(self, trainer: Any, steps: int) -> None:

@@ -9,7 +9,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 
 from ringlet._participant import Participant
 from ringlet._state.manifest import entry_name
-from ringlet.transformers._progress import Progress
+from ringlet.transformers._progress import DataProgress
 
 #: How the names of entries begin.
 MODEL, OPTIMIZER = entry_name(("model",)), entry_name(("optimizer",))
@@ -27,7 +27,7 @@ _OF_TRAINER = (
 class Counters:
     """The numbers that steer a run. The log's history is not among them, since callbacks add to it."""
 
-    def __init__(self, trainer: Any, progress: Progress, job: Participant) -> None:
+    def __init__(self, trainer: Any, progress: DataProgress, job: Participant) -> None:
         self._trainer, self._progress, self._participant = trainer, progress, job
         #: Those that the group has trained on in this call of `train`.
         self.examples = 0

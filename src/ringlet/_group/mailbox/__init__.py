@@ -6,6 +6,6 @@ the receiver until a `Receive` claims it.
 
 from ringlet._group.mailbox.mailbox import Mailbox
 from ringlet._group.mailbox.protocol import Message
-from ringlet._group.mailbox.requests import Receive, Request, Send
+from ringlet._group.mailbox.requests import MailboxRequest, Receive, Send
 
-__all__ = ["Mailbox", "Message", "Receive", "Request", "Send"]
+__all__ = ["Mailbox", "MailboxRequest", "Message", "Receive", "Send"]

@@ -22,7 +22,7 @@ from ringlet._group.mailbox.inbox import Inbox
 from ringlet._group.mailbox.link import new_link
 from ringlet._group.mailbox.matcher import Matcher
 from ringlet._group.mailbox.outbox import Outbox
-from ringlet._group.mailbox.requests import Receive, Request, Send
+from ringlet._group.mailbox.requests import MailboxRequest, Receive, Send
 from ringlet._group.mailbox.waker import Waker
 from ringlet._network.security.records import SNUG_PAYLOAD
 from ringlet._network.transport.transport import Connection
@@ -59,11 +59,11 @@ class Mailbox:
         self._in_turn = False
         self._serving: End | None = None
         # The request of the one caller that may sleep on the links.
-        self._attended: Request | None = None
+        self._attended: MailboxRequest | None = None
         # Whether a caller has taken a turn since the last nap began, and whether the thread is past napping.
         self._visited = self._asleep = False
         self._chores: deque[Callable[[], object]] = deque()
-        self._callbacks: list[tuple[Request, Callable[[], object]]] = []
+        self._callbacks: list[tuple[MailboxRequest, Callable[[], object]]] = []
         self._starting = threading.RLock()
         self._thread: threading.Thread | None = None
         self._closed = False
@@ -85,7 +85,7 @@ class Mailbox:
                 self._turn([])
             self._relieve()
 
-    def wait(self, request: Request, timeout: float = math.inf) -> bool:
+    def wait(self, request: MailboxRequest, timeout: float = math.inf) -> bool:
         """Say whether the request was done in time. It goes on if it was not, or if this is interrupted."""
         if request.done:
             return True
@@ -120,7 +120,7 @@ class Mailbox:
             self.cancel(request, error)
             raise
 
-    def when_done(self, request: Request, callback: Callable[[], object]) -> None:
+    def when_done(self, request: MailboxRequest, callback: Callable[[], object]) -> None:
         """Call back on the mailbox's thread, which must not be kept waiting."""
         self._callbacks.append((request, callback))
         if self._closed:
@@ -128,7 +128,7 @@ class Mailbox:
         elif request.done:
             self._thread_waker.wake()
 
-    def cancel(self, request: Request, error: BaseException) -> None:
+    def cancel(self, request: MailboxRequest, error: BaseException) -> None:
         """End the request with this error, unless it is done. A message that was sent may still arrive."""
         self._visited = True
         with self._lock:
@@ -175,7 +175,7 @@ class Mailbox:
 
     # On a thread that waits.
 
-    def _attend(self, request: Request, deadline: float) -> None:
+    def _attend(self, request: MailboxRequest, deadline: float) -> None:
         ready: list[End] = []
         while True:
             try:
@@ -189,7 +189,7 @@ class Mailbox:
             found = self._caller_waker.sleep(events, min(left, TICK), spin=True)
             ready = [ends[descriptor] for descriptor, _ in found if descriptor in ends]
 
-    def _follow(self, request: Request, deadline: float) -> None:
+    def _follow(self, request: MailboxRequest, deadline: float) -> None:
         bell = threading.Lock()
         bell.acquire()
         try:

@@ -8,7 +8,7 @@ from ringlet._group.mailbox.protocol import Header, Message
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class MailboxRequest:
     """Once it is `done`, the mailbox no longer touches its arrays. Each group of a node has its own `box`."""
 
     box: str
@@ -21,7 +21,7 @@ class Request:
 
 
 @dataclass(eq=False, slots=True)
-class Send(Request):
+class Send(MailboxRequest):
     """Done when the other process has it. Fails with `OSError` after the stall limit with no progress."""
 
     to: str
@@ -32,7 +32,7 @@ class Send(Request):
 
 
 @dataclass(eq=False, slots=True)
-class Receive(Request):
+class Receive(MailboxRequest):
     """`into` is flat bytes, which take a message with this signature while it arrives.
 
     They are then the message's `content`. If the request fails, they may hold part of it.

@@ -38,7 +38,7 @@ class Finder(ABC):
         self.eager = True
         # For each listed host: why its last try failed (empty if it answered), and the tries so far.
         self.unanswered: dict[PeerEntry, str] = {}
-        self.rounds: Counter[PeerEntry] = Counter()
+        self.tries: Counter[PeerEntry] = Counter()
         # The addresses that each listed host's name gave last, and the resolver's error while it gives none.
         self.addresses: dict[PeerEntry, list[str]] = {}
         self.unresolved: dict[PeerEntry, str] = {}
@@ -127,7 +127,7 @@ class Finder(ABC):
             except OSError as error:
                 self.unresolved[entry] = error.strerror or str(error)
                 self.unanswered[entry] = f"its name does not resolve ({self.unresolved[entry]})"
-            self.rounds[entry] += 1
+            self.tries[entry] += 1
             await self._pause(self.interval / 2)
 
 

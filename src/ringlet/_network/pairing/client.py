@@ -13,8 +13,8 @@ from ringlet._network import platform, sockets
 from ringlet._network.addresses import CONTROL_PORTS, Endpoint, PeerEntry, resolve
 from ringlet._network.discovery.mdns import Announcement, Mdns
 from ringlet._network.interfaces import dialable, local_addresses
-from ringlet._network.pairing import exchange
-from ringlet._network.pairing.exchange import MAX_ATTEMPTS, Attempt, WrongCode
+from ringlet._network.pairing import handshake
+from ringlet._network.pairing.handshake import MAX_ATTEMPTS, Attempt, WrongCode
 from ringlet._network.security.cluster_key import KEY_SIZE, ClusterKey
 
 _ROUND = 1.0
@@ -39,7 +39,7 @@ class PairingClient:
     async def run(self, timeout: float) -> tuple[ClusterKey, str]:
         """The key, and who gave it. Raises `RingletError` saying why none was had."""
         self._deadline = time.monotonic() + timeout
-        discovery = Mdns(os.urandom(8).hex(), 0, {}, self._on_announcement, lambda _: None, exchange.SERVICE)
+        discovery = Mdns(os.urandom(8).hex(), 0, {}, self._on_announcement, lambda _: None, handshake.SERVICE)
         try:
             while not self._result and (left := self._deadline - time.monotonic()) > 0:
                 self._local = local_addresses(self._interface)
@@ -87,7 +87,7 @@ class PairingClient:
     async def _try_endpoint(self, endpoint: Endpoint) -> None:
         try:
             with sockets.new_socket(endpoint.family) as sock:
-                async with asyncio.timeout(exchange.EXCHANGE_TIMEOUT):
+                async with asyncio.timeout(handshake.EXCHANGE_TIMEOUT):
                     await asyncio.get_running_loop().sock_connect(sock, endpoint.sockaddr())
                     self._result = await self.exchange(sock, endpoint.host) or self._result
         except WrongCode:
@@ -100,29 +100,29 @@ class PairingClient:
 
     async def exchange(self, sock: socket.socket, address: str) -> tuple[ClusterKey, str] | None:
         """None if this offer is not to be tried. Raises `WrongCode`, or another `OSError`."""
-        await exchange.send(sock, exchange.MAGIC + bytes([exchange.VERSION]))
-        version = await exchange.receive_version(sock)
-        if version != exchange.VERSION:
-            older = "this machine" if version > exchange.VERSION else "that one"
+        await handshake.send(sock, handshake.MAGIC + bytes([handshake.VERSION]))
+        version = await handshake.receive_version(sock)
+        if version != handshake.VERSION:
+            older = "this machine" if version > handshake.VERSION else "that one"
             note = (
-                f"{address} pairs by version {version}, this machine by {exchange.VERSION}: upgrade {older}."
+                f"{address} pairs by version {version}, this machine by {handshake.VERSION}: upgrade {older}."
             )
             self._notes[note] = None
             return None
-        offer_id = await sockets.receive_exactly(sock, exchange.OFFER_ID_SIZE)
+        offer_id = await sockets.receive_exactly(sock, handshake.OFFER_ID_SIZE)
         if offer_id in self._tried or self._attempts >= MAX_ATTEMPTS:
             return None
         self._attempts += 1
         self._tried.add(offer_id)
         attempt = Attempt(sock, self._code, offer_id, offering=False)
-        await exchange.send(sock, attempt.message)
-        attempt.agree(await sockets.receive_exactly(sock, exchange.SPAKE2_SIZE))
+        await handshake.send(sock, attempt.message)
+        attempt.agree(await sockets.receive_exactly(sock, handshake.SPAKE2_SIZE))
         await attempt.receive()
-        await attempt.send(exchange.host_name())
+        await attempt.send(handshake.host_name())
         reply = await attempt.receive()
         if len(reply) < KEY_SIZE:
             raise ConnectionError("the key is cut short")
-        return ClusterKey(reply[:KEY_SIZE]), f"{exchange.shown_name(reply[KEY_SIZE:])} ({address})"
+        return ClusterKey(reply[:KEY_SIZE]), f"{handshake.shown_name(reply[KEY_SIZE:])} ({address})"
 
     def _explain(self, discovery: Mdns, timeout: float) -> str:
         if self._refusers:

@@ -12,8 +12,8 @@ from ringlet._network import sockets
 from ringlet._network.addresses import CONTROL_PORTS, Endpoint
 from ringlet._network.discovery.mdns import Mdns
 from ringlet._network.interfaces import local_addresses
-from ringlet._network.pairing import exchange
-from ringlet._network.pairing.exchange import MAX_ATTEMPTS, Attempt
+from ringlet._network.pairing import handshake
+from ringlet._network.pairing.handshake import MAX_ATTEMPTS, Attempt
 from ringlet._network.security.cluster_key import ClusterKey, note_key_shared
 from ringlet._network.tasks import Tasks
 from ringlet._network.transport.listeners import listen
@@ -26,9 +26,9 @@ class PairingServer:
     """Good for one machine and `MAX_ATTEMPTS` attempts. `tell` gets lines for the user."""
 
     def __init__(self, key: ClusterKey, tell: Callable[[str], None]) -> None:
-        self.code = exchange.new_code()
+        self.code = handshake.new_code()
         self._key, self._tell = key, tell
-        self._id = os.urandom(exchange.OFFER_ID_SIZE)
+        self._id = os.urandom(handshake.OFFER_ID_SIZE)
         self._started = self._failed = 0
         self._given = False
         self._ended = asyncio.Event()
@@ -38,7 +38,7 @@ class PairingServer:
         """Call `on_ready` with the port, then return who took the key. Raises `RingletError` if none did."""
         listeners = _listen(interface)
         port = listeners[0].getsockname()[1]
-        discovery = Mdns(self._id.hex(), port, {}, lambda _: None, lambda _: None, exchange.SERVICE)
+        discovery = Mdns(self._id.hex(), port, {}, lambda _: None, lambda _: None, handshake.SERVICE)
         tasks = Tasks()
         for listener in listeners:
             tasks.start(sockets.serve(listener, tasks, self.serve, _MAX_CONNECTIONS))
@@ -61,12 +61,12 @@ class PairingServer:
     async def serve(self, sock: socket.socket, address: str) -> None:
         """Handle one connection. It costs an attempt only if it gets as far as a guess."""
         with contextlib.suppress(OSError):
-            async with asyncio.timeout(exchange.EXCHANGE_TIMEOUT):
-                version = await exchange.receive_version(sock)
-                await exchange.send(sock, exchange.MAGIC + bytes([exchange.VERSION]) + self._id)
-                if version != exchange.VERSION:
+            async with asyncio.timeout(handshake.EXCHANGE_TIMEOUT):
+                version = await handshake.receive_version(sock)
+                await handshake.send(sock, handshake.MAGIC + bytes([handshake.VERSION]) + self._id)
+                if version != handshake.VERSION:
                     return
-                guess = await sockets.receive_exactly(sock, exchange.SPAKE2_SIZE)
+                guess = await sockets.receive_exactly(sock, handshake.SPAKE2_SIZE)
                 if self._started < MAX_ATTEMPTS:
                     # Counted before the reply, which lets the peer check its guess and hang up.
                     self._started += 1
@@ -76,14 +76,14 @@ class PairingServer:
         try:
             attempt = Attempt(sock, self.code, self._id, offering=True)
             attempt.agree(guess)
-            await exchange.send(sock, attempt.message)
+            await handshake.send(sock, attempt.message)
             await attempt.send(b"")
             name = await attempt.receive()
             if not self._given:
                 self._given = True
                 note_key_shared()
-                await attempt.send(self._key.secret + exchange.host_name())
-                self._taker = f"{exchange.shown_name(name)} ({address})"
+                await attempt.send(self._key.secret + handshake.host_name())
+                self._taker = f"{handshake.shown_name(name)} ({address})"
         finally:
             if not self._given:
                 self._failed += 1

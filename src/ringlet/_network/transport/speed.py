@@ -1,8 +1,8 @@
 """Measuring the speed of one route to a linked peer.
 
-The receiver asks for filler in rounds, and times each from its request to its last byte, so a busy machine
-can only make a route look slower. The rounds grow until one lasts long enough, which gets TCP out of slow
-start and empties a shaper's bucket. The best of the rounds after that one counts.
+The receiver asks for filler in bursts, and times each from its request to its last byte, so a busy machine
+can only make a route look slower. The bursts grow until one lasts long enough, which gets TCP out of slow
+start and empties a shaper's bucket. The best of the bursts after that one counts.
 """
 
 import asyncio
@@ -22,19 +22,19 @@ from ringlet._network.transport.peer import Peer
 from ringlet._network.transport.transport import Connection
 from ringlet._wire import ConnectionKind
 
-ROUND_SECONDS = 0.008
-SMALLEST_ROUND = 32 << 10
-LARGEST_ROUND = 2 << 20
-COUNTED_ROUNDS = 2
-MOST_ROUNDS = 12
+BURST_SECONDS = 0.008
+SMALLEST_BURST = 32 << 10
+LARGEST_BURST = 2 << 20
+COUNTED_BURSTS = 2
+MOST_BURSTS = 12
 # From here up, a brief probe shows how busy the processors are more than it shows the link.
 CEILING = 3e9
 # A slow or distant route keeps the speed that it has shown after this long.
 ENOUGH_SECONDS = 0.3
-# A round that takes longer has stalled, as it does where large packets vanish.
-ROUND_TIMEOUT = 1.5
+# A burst that takes longer has stalled, as it does where large packets vanish.
+BURST_TIMEOUT = 1.5
 
-# How long a path is busy in one round of `measure_together`.
+# How long a path is busy in one burst of `measure_together`.
 DUPLEX_SECONDS = 0.016
 
 # Bytes wanted next and the bytes that come meanwhile, or else zero and the bits per second as measured.
@@ -81,7 +81,7 @@ async def measure_together(connector: Connector, peer: Peer, routes: Sequence[Ro
 
     Routes may share a bottleneck, and a radio cannot send while it receives. `bits` is one route's speed.
     """
-    size = min(max(int(bits / 8 * DUPLEX_SECONDS), SMALLEST_ROUND), LARGEST_ROUND)
+    size = min(max(int(bits / 8 * DUPLEX_SECONDS), SMALLEST_BURST), LARGEST_BURST)
     loop, filler, sink = asyncio.get_running_loop(), _filler()[:size], memoryview(bytearray(size))
     request = _REQUEST.pack(size, size) + filler
     with contextlib.ExitStack() as stack:
@@ -90,16 +90,16 @@ async def measure_together(connector: Connector, peer: Peer, routes: Sequence[Ro
             connection = await connector.dial(peer, ConnectionKind.SPEED, "", route)
             socks.append(stack.enter_context(contextlib.closing(connection)).session.sock)
         ends = []
-        # A round is answered only once the last one has arrived, so a slow way out shows in the next.
-        for _ in range(2 + 2 * COUNTED_ROUNDS):
-            async with asyncio.timeout(ROUND_TIMEOUT):
+        # A burst is answered only once the last one has arrived, so a slow way out shows in the next.
+        for _ in range(2 + 2 * COUNTED_BURSTS):
+            async with asyncio.timeout(BURST_TIMEOUT):
                 await _all(
                     *(loop.sock_sendall(sock, request) for sock in socks),
                     *(receive_into(sock, sink) for sock in socks),
                 )
             ends.append(time.perf_counter())
-    two_rounds = min(later - earlier for earlier, later in zip(ends[1:], ends[3:], strict=False))
-    return 2 * 8 * size * len(routes) / two_rounds
+    two_bursts = min(later - earlier for earlier, later in zip(ends[1:], ends[3:], strict=False))
+    return 2 * 8 * size * len(routes) / two_bursts
 
 
 async def lead(connection: Connection, *, both: bool = True) -> Speed:
@@ -119,25 +119,25 @@ async def follow(connection: Connection) -> Speed:
 
 async def _download(sock: socket.socket, enough: float = math.inf) -> int:
     """Stops early on a route that shows `enough` bits per second."""
-    sink, began = memoryview(bytearray(LARGEST_ROUND)), time.perf_counter()
-    # A round must dwarf the delay, which is that of a distant peer, or of one whose program holds the GIL.
-    delay = min([await _round(sock, sink[:1]), await _round(sock, sink[:1])])
-    size, long_enough = SMALLEST_ROUND, max(ROUND_SECONDS, 4 * delay)
-    while (seconds := await _round(sock, sink[:size])) < long_enough or size == SMALLEST_ROUND:
-        if size == LARGEST_ROUND or time.perf_counter() - began > ENOUGH_SECONDS:
+    sink, began = memoryview(bytearray(LARGEST_BURST)), time.perf_counter()
+    # A burst must dwarf the delay, which is that of a distant peer, or of one whose program holds the GIL.
+    delay = min([await _burst(sock, sink[:1]), await _burst(sock, sink[:1])])
+    size, long_enough = SMALLEST_BURST, max(BURST_SECONDS, 4 * delay)
+    while (seconds := await _burst(sock, sink[:size])) < long_enough or size == SMALLEST_BURST:
+        if size == LARGEST_BURST or time.perf_counter() - began > ENOUGH_SECONDS:
             break
-        size = min(size * 4, LARGEST_ROUND)
-    rates = [size / seconds] * COUNTED_ROUNDS if 8 * size / seconds > enough else []
-    while len(rates) < COUNTED_ROUNDS and time.perf_counter() - began < ENOUGH_SECONDS:
-        rates.append(size / await _round(sock, sink[:size]))
+        size = min(size * 4, LARGEST_BURST)
+    rates = [size / seconds] * COUNTED_BURSTS if 8 * size / seconds > enough else []
+    while len(rates) < COUNTED_BURSTS and time.perf_counter() - began < ENOUGH_SECONDS:
+        rates.append(size / await _burst(sock, sink[:size]))
     bits = round(8 * max(rates, default=size / seconds))
     await asyncio.get_running_loop().sock_sendall(sock, _REQUEST.pack(0, bits))
     return bits
 
 
-async def _round(sock: socket.socket, sink: memoryview) -> float:
+async def _burst(sock: socket.socket, sink: memoryview) -> float:
     loop, started = asyncio.get_running_loop(), time.perf_counter()
-    async with asyncio.timeout(ROUND_TIMEOUT):
+    async with asyncio.timeout(BURST_TIMEOUT):
         await loop.sock_sendall(sock, _REQUEST.pack(len(sink), 0))
         await receive_into(sock, sink)
     return time.perf_counter() - started
@@ -145,19 +145,19 @@ async def _round(sock: socket.socket, sink: memoryview) -> float:
 
 async def _upload(sock: socket.socket) -> int:
     loop, filler = asyncio.get_running_loop(), _filler()
-    for _ in range(MOST_ROUNDS):
-        async with asyncio.timeout(2 * ROUND_TIMEOUT):
+    for _ in range(MOST_BURSTS):
+        async with asyncio.timeout(2 * BURST_TIMEOUT):
             size, other = _REQUEST.unpack(await receive_exactly(sock, _REQUEST.size))
             if not size:
                 return int(other)
-            sink = memoryview(bytearray(min(other, LARGEST_ROUND)))
+            sink = memoryview(bytearray(min(other, LARGEST_BURST)))
             await _all(loop.sock_sendall(sock, filler[:size]), receive_into(sock, sink))
     raise ConnectionError("the peer asked for too much filler")
 
 
 def _filler() -> memoryview:
     """Random, as some tunnels compress."""
-    return memoryview(os.urandom(SMALLEST_ROUND) * (LARGEST_ROUND // SMALLEST_ROUND))
+    return memoryview(os.urandom(SMALLEST_BURST) * (LARGEST_BURST // SMALLEST_BURST))
 
 
 async def _all(*transfers: Coroutine[Any, Any, None]) -> None:

@@ -58,7 +58,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LoopSchedule:
     count: int
     checkpoint_every: int | None
     drift_every: int | None
@@ -86,7 +86,7 @@ class Loop:
     _agreement: Agreement
     _scope: StepScope
 
-    def __init__(self, peers: Peers, replica: Replica, schedule: Schedule) -> None:
+    def __init__(self, peers: Peers, replica: Replica, schedule: LoopSchedule) -> None:
         self._peers, self._replica, self._schedule = peers, replica, schedule
         self._meetings, self._damage = Meetings(peers, replica, schedule.count), DamageChecks(peers, replica)
         # The steps in a row that this member has dropped out of, and the one that it last came back at.

@@ -9,7 +9,7 @@ from ringlet._errors import MismatchError
 from ringlet._text import printable
 from ringlet._training.loop.agreement import Agreement
 from ringlet._training.loop.phases import Phase
-from ringlet._training.loop.ports import Checkpoint, Peers, Progress, Replica
+from ringlet._training.loop.ports import Checkpoint, LoopProgress, Peers, Replica
 from ringlet._wire import Packed
 
 log = logging.getLogger("ringlet")
@@ -17,7 +17,7 @@ log = logging.getLogger("ringlet")
 
 class Standing(Packed, frozen=True):
     # Of the state in memory.
-    progress: Progress
+    progress: LoopProgress
     # Only from a member that has not yet trained in this loop.
     checkpoint: Checkpoint | None
     fingerprint: bytes
@@ -40,11 +40,11 @@ def choose(standings: dict[str, Standing]) -> tuple[str, Checkpoint | None]:
     return source, saved[source]
 
 
-def _rank(progress: Progress) -> tuple[bool, int]:
+def _rank(progress: LoopProgress) -> tuple[bool, int]:
     return bool(progress.run), progress.step
 
 
-def _continues(checkpoint: Checkpoint, held: Progress) -> bool:
+def _continues(checkpoint: Checkpoint, held: LoopProgress) -> bool:
     """Checkpoints of format 1 do not name their run."""
     return checkpoint.finite and checkpoint.progress.step > held.step and _is_of_run(checkpoint, held.run)
 
@@ -113,7 +113,7 @@ class Meetings:
             return False
         holds = {member: digest == digests[source] for member, digest in digests.items()}
         if holds[self._node.id]:
-            replica.progress = Progress(goal.step, goal.run or digests[source].hex()[:16])
+            replica.progress = LoopProgress(goal.step, goal.run or digests[source].hex()[:16])
         return agreement.spread(holds)
 
     def _compare_programs(self, standings: dict[str, Standing]) -> None:

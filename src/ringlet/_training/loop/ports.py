@@ -12,7 +12,7 @@ from ringlet._state.summary import Summary
 from ringlet._wire import Count, Packed
 
 
-class Progress(Packed, frozen=True):
+class LoopProgress(Packed, frozen=True):
     """How far a state has been trained."""
 
     step: Count = 0
@@ -21,7 +21,7 @@ class Progress(Packed, frozen=True):
 
 
 class Checkpoint(Packed, frozen=True):
-    progress: Progress
+    progress: LoopProgress
     finite: bool
     path: str
 
@@ -62,7 +62,7 @@ class Replica(Protocol):
     """This process's copy of the training state, with its checkpoints."""
 
     schema: str
-    progress: Progress
+    progress: LoopProgress
 
     def begin_step(self, members: Members) -> None: ...
     def end_step(self, contributors: Members) -> None: ...

@@ -19,7 +19,7 @@ from ringlet._state.state import State
 from ringlet._state.summary import Summary
 from ringlet._text import printable
 from ringlet._training.loop.fingerprint import Fingerprint, differences, fingerprint
-from ringlet._training.loop.ports import Checkpoint, Progress
+from ringlet._training.loop.ports import Checkpoint, LoopProgress
 from ringlet._transfer import Download, Entry, Spool
 from ringlet._wire import Packed
 
@@ -30,7 +30,7 @@ FROZEN = "frozen"
 class Cover(Packed, frozen=True):
     """The manifest of a state's transfer."""
 
-    progress: Progress
+    progress: LoopProgress
     manifest: bytes
 
 
@@ -66,11 +66,11 @@ class LiveReplica:
         self._spool = Spool()
 
     @property
-    def progress(self) -> Progress:
-        return Progress(self._step, self._run)
+    def progress(self) -> LoopProgress:
+        return LoopProgress(self._step, self._run)
 
     @progress.setter
-    def progress(self, progress: Progress) -> None:
+    def progress(self, progress: LoopProgress) -> None:
         self._step, self._run = progress.step, progress.run
 
     def begin_step(self, members: Members) -> None:
@@ -129,7 +129,7 @@ class LiveReplica:
                 f"{error} To start afresh, give checkpoint= another directory."
             ) from None
         self._saved = saved
-        return Checkpoint(Progress(saved.step, saved.run), saved.finite, str(saved.path))
+        return Checkpoint(LoopProgress(saved.step, saved.run), saved.finite, str(saved.path))
 
     def load_checkpoint(self) -> None:
         assert self._saved is not None

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ringlet.torch._backend import exchanges, timeouts
+from ringlet.torch._backend import operations, timeouts
 from ringlet.torch._backend.arguments import (
     check_dtypes,
     check_holds,
@@ -39,19 +39,19 @@ class TorchCollectives:
         return self.allreduce_coalesced([tensor], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._start("all_reduce", tensors, tensors, opts, exchanges.all_reduce, reduction(opts))
+        return self._start("all_reduce", tensors, tensors, opts, operations.all_reduce, reduction(opts))
 
     def reduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> Work:
         inputs, to = [only("reduce", tensors)], root("reduce", opts, self._size)
         outputs, how = inputs if to == self._rank else [], reduction(op if isinstance(opts, int) else opts)
-        return self._start("reduce", inputs, outputs, opts, exchanges.reduce, how, to, self._size)
+        return self._start("reduce", inputs, outputs, opts, operations.reduce, how, to, self._size)
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
         both, source = [only("broadcast", tensors)], root("broadcast", opts, self._size)
-        return self._start("broadcast", both, both, opts, exchanges.broadcast, source)
+        return self._start("broadcast", both, both, opts, operations.broadcast, source)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._start("barrier", [], [], opts, exchanges.barrier)
+        return self._start("barrier", [], [], opts, operations.barrier)
 
     def allgather(self, outputs: list[Any], inputs: Tensors | Tensor, opts: Any = None) -> Work:
         kind, ranks = "all_gather", range(self._size)
@@ -60,7 +60,7 @@ class TorchCollectives:
         check_dtypes(kind, tensor, *places)
         check_holds(kind, places[self._rank], 1, tensor)
         if all(place.numel() == tensor.numel() for place in places):
-            return self._start(kind, [tensor], places, opts, exchanges.all_gather)
+            return self._start(kind, [tensor], places, opts, operations.all_gather)
         return self._trade(kind, [tensor] * self._size, ranks, places, ranks, opts)
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
@@ -68,14 +68,14 @@ class TorchCollectives:
         for places in one_per_rank(kind, outputs, self._size):
             _check_pairs(kind, places, 1, inputs)
         flat = [place for places in outputs for place in places]
-        return self._start(kind, inputs, flat, opts, exchanges.all_gather)
+        return self._start(kind, inputs, flat, opts, operations.all_gather)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         _check_pairs("all_gather", outputs, self._size, inputs)
-        exchange = exchanges.all_gather if len(inputs) == 1 else exchanges.all_gather_each
+        exchange = operations.all_gather if len(inputs) == 1 else operations.all_gather_each
         return self._start("all_gather", inputs, outputs, opts, exchange)
 
     def reduce_scatter(self, outputs: Tensors | Tensor, inputs: list[Any], opts: Any = None) -> Work:
@@ -85,8 +85,8 @@ class TorchCollectives:
         check_dtypes(kind, output, *parts)
         check_holds(kind, parts[self._rank], 1, output)
         if all(part.numel() == output.numel() for part in parts):
-            return self._start(kind, parts, [output], opts, exchanges.reduce_scatter_list, op)
-        return self._start(kind, parts, [output], opts, exchanges.reduce_scatter_uneven, op, self._rank)
+            return self._start(kind, parts, [output], opts, operations.reduce_scatter_list, op)
+        return self._start(kind, parts, [output], opts, operations.reduce_scatter_uneven, op, self._rank)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
@@ -94,7 +94,9 @@ class TorchCollectives:
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         kind = "reduce_scatter"
         _check_pairs(kind, inputs, self._size, outputs)
-        return self._start(kind, inputs, outputs, opts, exchanges.reduce_scatter, reduction(opts), self._size)
+        return self._start(
+            kind, inputs, outputs, opts, operations.reduce_scatter, reduction(opts), self._size
+        )
 
     def gather(self, outputs: list[Any], inputs: Tensors | Tensor, opts: Any = None) -> Work:
         kind = "gather"
@@ -129,7 +131,7 @@ class TorchCollectives:
     ) -> Work:
         check_dtypes("all_to_all", output, input)
         sent, received = rows(input, input_splits, self._size), rows(output, output_splits, self._size)
-        return self._start("all_to_all", [input], [output], opts, exchanges.trade_rows, sent, received)
+        return self._start("all_to_all", [input], [output], opts, operations.trade_rows, sent, received)
 
     # Their names in earlier releases of torch.
     _allgather_base = all_gather_single
@@ -154,7 +156,7 @@ class TorchCollectives:
         origins: Sequence[int],
         opts: Any,
     ) -> Work:
-        return self._start(kind, inputs, outputs, opts, exchanges.trade, self._size, to, origins)
+        return self._start(kind, inputs, outputs, opts, operations.trade, self._size, to, origins)
 
     def _start(
         self,

@@ -15,7 +15,7 @@ from torch.distributed.distributed_c10d import _world
 
 from ringlet._api import Group
 from ringlet._group.collectives import Collectives, dispatcher_of
-from ringlet.torch._backend import exchanges
+from ringlet.torch._backend import operations
 from ringlet.torch._backend.arguments import only, unsupported
 from ringlet.torch._backend.collectives import TorchCollectives
 from ringlet.torch._backend.jobs import Jobs
@@ -60,7 +60,7 @@ class ProcessGroupRinglet(TorchCollectives, dist.ProcessGroup):  # type: ignore[
     def gather_values(self, value: T, kind: type[T]) -> list[T]:
         """Every rank's value. Unlike `all_gather_object`, it unpickles nothing."""
         data, parts = np.frombuffer(msgspec.msgpack.encode(value), np.uint8), []
-        self.call("all_gather", lambda _: parts.extend(exchanges.gather_ragged(self._jobs.run, data)))
+        self.call("all_gather", lambda _: parts.extend(operations.gather_ragged(self._jobs.run, data)))
         return [msgspec.msgpack.decode(part.tobytes(), type=kind) for part in parts]
 
     def label(self, rank: int) -> str:
@@ -70,7 +70,7 @@ class ProcessGroupRinglet(TorchCollectives, dist.ProcessGroup):  # type: ignore[
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """If it times out after three seconds or more, the error names every member that is missing."""
         try:
-            self._start("barrier", [], [], timeout, exchanges.barrier).wait()
+            self._start("barrier", [], [], timeout, operations.barrier).wait()
         except BackendError as error:
             if self._jobs.late is None:
                 raise

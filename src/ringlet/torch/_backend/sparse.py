@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from ringlet._arrays.torch_adapter import as_array, as_tensor
-from ringlet.torch._backend import exchanges
+from ringlet.torch._backend import operations
 from ringlet.torch._backend.arguments import unsupported
 
 
-def sparse_sum(run: exchanges.Run, tensor: torch.Tensor, op: str) -> Callable[[], None]:
+def sparse_sum(run: operations.Run, tensor: torch.Tensor, op: str) -> Callable[[], None]:
     """A job in which every member gathers all entries, and adds them up in the same order."""
     if op != "sum":
         raise unsupported("any reduction of sparse tensors but SUM")
@@ -18,7 +18,7 @@ def sparse_sum(run: exchanges.Run, tensor: torch.Tensor, op: str) -> Callable[[]
 
     def job() -> None:
         indices, values = (
-            as_tensor(np.concatenate(exchanges.gather_ragged(run, as_array(part.clone()))))
+            as_tensor(np.concatenate(operations.gather_ragged(run, as_array(part.clone()))))
             for part in (own.indices().t(), own.values())
         )
         total = torch.sparse_coo_tensor(indices.t(), values, tensor.shape, check_invariants=True)

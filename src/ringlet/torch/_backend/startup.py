@@ -70,7 +70,7 @@ def rendezvous(url: str, timeout: timedelta | None) -> Iterator[tuple[Store, int
         Table(),
     )
     # Either tells a launcher's jobs apart.
-    job = request.round if request else os.environ.get("MASTER_PORT") if rank is not None else None
+    job = request.launch if request else os.environ.get("MASTER_PORT") if rank is not None else None
     group = _join(
         settings, job, rank, lambda node: node.call(lambda: node.connector.serve(CHANNEL, table.serve))
     )

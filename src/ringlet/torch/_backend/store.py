@@ -31,7 +31,7 @@ Verb = Literal["set", "get", "add", "compare_set", "delete", "count", "check"]
 _Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_BYTES)]
 
 
-class Request(Packed, frozen=True):
+class StoreRequest(Packed, frozen=True):
     verb: Verb
     keys: list[str] = msgspec.field(default_factory=list)
     value: bytes = b""
@@ -46,9 +46,9 @@ class Table:
 
     async def serve(self, connection: Connection) -> None:
         with Stream(connection.session, 60) as stream, contextlib.suppress(OSError):
-            await _send(stream, msgspec.msgpack.encode(self.apply(await _receive(stream, Request))))
+            await _send(stream, msgspec.msgpack.encode(self.apply(await _receive(stream, StoreRequest))))
 
-    def apply(self, request: Request) -> bytes | None:
+    def apply(self, request: StoreRequest) -> bytes | None:
         """None means that a key is missing, or for "add" that it holds no number."""
         values, key = self._values, request.keys[0] if request.keys else ""
         match request.verb:
@@ -83,30 +83,30 @@ class GroupStore(Store):
         self.set_timeout(timeout)
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._ask(Request("set", [key], _as_bytes(value)))
+        self._ask(StoreRequest("set", [key], _as_bytes(value)))
 
     def get(self, key: str) -> bytes:
-        return self._await(Request("get", [key]), self.timeout)
+        return self._await(StoreRequest("get", [key]), self.timeout)
 
     def add(self, key: str, value: int) -> int:
-        if (total := self._ask(Request("add", [key], b"%d" % value))) is None:
+        if (total := self._ask(StoreRequest("add", [key], b"%d" % value))) is None:
             raise ValueError(f"the store's key '{printable(key)}' holds no number")
         return int(total)
 
     def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
-        return self._ask(Request("compare_set", [key], _as_bytes(desired), _as_bytes(expected))) or b""
+        return self._ask(StoreRequest("compare_set", [key], _as_bytes(desired), _as_bytes(expected))) or b""
 
     def delete_key(self, key: str) -> bool:
-        return self._ask(Request("delete", [key])) is not None
+        return self._ask(StoreRequest("delete", [key])) is not None
 
     def num_keys(self) -> int:
-        return int(self._ask(Request("count")) or 0)
+        return int(self._ask(StoreRequest("count")) or 0)
 
     def check(self, keys: list[str]) -> bool:
-        return self._ask(Request("check", keys)) is not None
+        return self._ask(StoreRequest("check", keys)) is not None
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self._await(Request("check", keys), self.timeout if timeout is None else timeout)
+        self._await(StoreRequest("check", keys), self.timeout if timeout is None else timeout)
 
     def clone(self) -> Self:
         """Any thread may use this one, as each call has a connection of its own."""
@@ -116,7 +116,7 @@ class GroupStore(Store):
     deleteKey = delete_key
     getNumKeys = num_keys
 
-    def _await(self, request: Request, timeout: timedelta) -> bytes:
+    def _await(self, request: StoreRequest, timeout: timedelta) -> bytes:
         started, limit = time.monotonic(), seconds_of(timeout) if timeout else LONGEST  # Zero is no limit.
         while (reply := self._ask(request)) is None:
             if (waited := time.monotonic() - started) > limit:
@@ -128,7 +128,7 @@ class GroupStore(Store):
             time.sleep(min(0.005 + waited / 4, LONGEST_PAUSE))
         return reply
 
-    def _ask(self, request: Request) -> bytes | None:
+    def _ask(self, request: StoreRequest) -> bytes | None:
         node, encoded = self._node, msgspec.msgpack.encode(request)
         if len(encoded) > MAX_BYTES:
             raise ValueError(f"The store of ringlet:// takes at most {MAX_BYTES >> 20} MiB in one call.")

@@ -23,14 +23,14 @@ from ringlet.torch._backend.work import BackendError
 
 log = logging.getLogger("ringlet")
 
-# In a checkpoint: the id of the round that saved it. Two runs may have left checkpoints of the same step.
-ROUND_FILE = "ringlet-round"
+# In a checkpoint: the id of the launch that saved it. Two runs may have left checkpoints of the same step.
+LAUNCH_FILE = "ringlet-round"
 _LATEST = 1 << 62
 
 
 class _Checkpoint(msgspec.Struct, frozen=True, order=True):
     step: int
-    round: str
+    launch: str
 
 
 class _Holdings(msgspec.Struct, frozen=True):
@@ -43,13 +43,13 @@ class _Holdings(msgspec.Struct, frozen=True):
 
 
 class _Stamp(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, round: str) -> None:
-        self._round = round
+    def __init__(self, launch: str) -> None:
+        self._launch = launch
 
     def on_save(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         if args.should_save and folder.is_dir():
-            (folder / ROUND_FILE).write_text(self._round)
+            (folder / LAUNCH_FILE).write_text(self._launch)
 
 
 def train(
@@ -67,9 +67,9 @@ def train(
         and not _is_sharded(trainer)
     ):
         if trainer.args.save_strategy != "no":
-            trainer.args.save_on_each_node |= _is_first_on_its_disk(group, trainer.args, request.round)
+            trainer.args.save_on_each_node |= _is_first_on_its_disk(group, trainer.args, request.launch)
             trainer.remove_callback(_Stamp)
-            trainer.add_callback(_Stamp(request.round))
+            trainer.add_callback(_Stamp(request.launch))
         resume_from_checkpoint = _agree(group, resume_from_checkpoint, Path(trainer.args.output_dir))
     return original(trainer, resume_from_checkpoint, *rest, **keywords)
 
@@ -91,9 +91,9 @@ def _is_sharded(trainer: Any) -> bool:
     return any(getattr(trainer, way, False) for way in ways)
 
 
-def _is_first_on_its_disk(group: ProcessGroupRinglet, args: Any, round: str) -> bool:
+def _is_first_on_its_disk(group: ProcessGroupRinglet, args: Any, launch: str) -> bool:
     """Two processes that saved into one folder would spoil each other's files."""
-    marks = [Path(args.output_dir, f".ringlet-{round}-{rank}") for rank in range(group.rank() + 1)]
+    marks = [Path(args.output_dir, f".ringlet-{launch}-{rank}") for rank in range(group.rank() + 1)]
     marks[-1].parent.mkdir(parents=True, exist_ok=True)
     marks[-1].touch()
     try:
@@ -146,7 +146,7 @@ def _read(path: Path) -> _Checkpoint | None:
         step = json.loads((path / "trainer_state.json").read_bytes())["global_step"]
     except (OSError, ValueError, KeyError):
         return None
-    stamp = path / ROUND_FILE
+    stamp = path / LAUNCH_FILE
     return _Checkpoint(step, stamp.read_text() if stamp.exists() else "")
 
 

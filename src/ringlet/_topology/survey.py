@@ -1,4 +1,4 @@
-"""A round of measuring, as the first member of a view leads it: one probe at a time, within a budget."""
+"""A survey of the links, as the first member of a view leads it: one probe at a time, within a budget."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ FEWEST_TO_ARRANGE = 4
 MOST_TO_MEASURE_ALL = 8
 
 
-class Request(Packed, frozen=True, tag=1):
+class ProbeRequest(Packed, frozen=True, tag=1):
     """Measure the paths to `probe`, or without one, scan those to `members`."""
 
     ticket: int
@@ -53,11 +53,15 @@ def tiers_of(machines: Mapping[str, str], paths: Iterable[Path]) -> Tiers:
     return Tiers(machines, speeds, fallbacks)
 
 
-class Round:
+class Survey:
     _tickets = itertools.count()
 
     def __init__(
-        self, mesh: Mesh, own: "asyncio.Queue[tuple[str, Request]]", view: View, machines: Mapping[str, str]
+        self,
+        mesh: Mesh,
+        own: "asyncio.Queue[tuple[str, ProbeRequest]]",
+        view: View,
+        machines: Mapping[str, str],
     ) -> None:
         """`own` takes the requests to this member itself."""
         self._mesh, self._own, self._view, self._machines = mesh, own, view, machines
@@ -136,7 +140,8 @@ class Round:
 
     async def _scan(self, adopted: Mapping[str, Members]) -> None:
         requests = {
-            member: Request(next(self._tickets), self._view.members, adopted[member]) for member in adopted
+            member: ProbeRequest(next(self._tickets), self._view.members, adopted[member])
+            for member in adopted
         }
         await asyncio.gather(*(self._ask(member, request, SCAN_WAIT) for member, request in requests.items()))
 
@@ -147,9 +152,9 @@ class Round:
         self._probes[Pair((member, other))] += 1
         # One that has not answered the scan is stopped or very busy.
         if time.monotonic() < self._deadline and {member, other} <= self._findings.keys():
-            await self._ask(member, Request(next(self._tickets), probe=other), PROBE_WAIT)
+            await self._ask(member, ProbeRequest(next(self._tickets), probe=other), PROBE_WAIT)
 
-    async def _ask(self, member: str, request: Request, patience: float) -> None:
+    async def _ask(self, member: str, request: ProbeRequest, patience: float) -> None:
         answered = self._awaited[member, request.ticket] = asyncio.Future[None]()
         if member == self._view.members[0]:
             self._own.put_nowait((member, request))

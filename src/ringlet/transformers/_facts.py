@@ -38,7 +38,7 @@ _OF_A_MACHINE = frozenset(
 )
 
 
-class Job(Participant):
+class TrainerFacts(Participant):
     """A difference in `facts` is refused, and one in `samples` gets a warning."""
 
     def __init__(self, trainer: Any, data: Data, compression: object) -> None:

@@ -1,4 +1,4 @@
-"""The exchange that carries a cluster key to a machine whose user has typed the right code.
+"""The handshake that carries a cluster key to a machine whose user has typed the right code.
 
     fetcher -> offerer   "ringpair", version
     offerer -> fetcher   "ringpair", version, the offer's random id
