@@ -94,7 +94,7 @@ def test_commands_and_their_options_exist():
 def test_the_accumulation_recipe_gives_the_gradient_of_one_large_batch(run):
     import torch
 
-    variables = run(block_with("docs/guides/pytorch.md", "*earlier, last"))
+    variables = run(block_with("docs/guides/loop.md", "*earlier, last"))
     model = variables["model"]
     wanted = torch.autograd.grad(model(variables["data"]), list(model.parameters()))
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(wanted))

@@ -56,7 +56,7 @@ def member(recipe, count, read, in_step=lambda index, group: None, **settings):
         variables["optimizer"] = torch.optim.SGD(model.parameters(), 1e-3)
         variables["averager"] = ringlet.torch.Averager(model, group)
         setting_up.enter_context(SETTING_UP)
-        exec(block_with("docs/guides/pytorch.md", recipe).source, variables)
+        exec(block_with("docs/guides/loop.md", recipe).source, variables)
 
 
 def test_each_member_goes_on_in_its_own_part_after_a_restart(caplog):

@@ -35,7 +35,7 @@ class DataLoader:
             raise TypeError(
                 f"{type(dataset).__name__} is a stream, and a Sampler deals out indices. Give each member a "
                 "shard of its own, read it with torchdata's StatefulDataLoader, and put that in the state as "
-                "ringlet.Local(loader). 'Streaming data' in docs/guides/pytorch.md has the program."
+                "ringlet.Local(loader). 'Streaming data' in docs/guides/loop.md has the program."
             )
         self._dealer = dealer_of(sampler)
         if not options.get("in_order", True):
