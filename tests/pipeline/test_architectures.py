@@ -1,6 +1,8 @@
 """Each architecture trains as it does in a plain transformers and peft loop, or is refused by name."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -15,9 +17,11 @@ import transformers  # noqa: E402
 
 import ringlet  # noqa: E402
 from ringlet._models import files  # noqa: E402
-from ringlet.torch._stage.hf import architecture, self_check  # noqa: E402
+from ringlet._models.config import configure  # noqa: E402
+from ringlet.torch._stage.hf import self_check  # noqa: E402
 from tests.pipeline import jobs  # noqa: E402
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXPERTS = {"moe_intermediate_size": 8, "num_experts_per_tok": 2}
 OTHERS = {
     "opt": {"word_embed_proj_dim": 16, "ffn_dim": 32, "dropout": 0.0},
@@ -98,7 +102,7 @@ def test_recomputing_and_small_chunks_change_no_loss(tmp_path, monkeypatch, kind
 )
 def test_an_architecture_is_checked_on_a_narrow_copy_however_large_it_is(kind, settings):
     config = transformers.AutoConfig.for_model(kind, **settings)
-    layout = self_check.verified_layout(architecture.configure(json.loads(config.to_json_string())))
+    layout = self_check.verified_layout(configure(json.loads(config.to_json_string())))
     assert (layout.layers, len(layout.outputs)) == ("model.layers", config.num_hidden_layers)
 
 
@@ -144,8 +148,8 @@ def test_a_config_that_cannot_be_followed_is_refused(group, tmp_path, edit, mess
 )
 def test_a_config_cannot_name_a_kernel_on_the_hub_by_another_key(trick):
     """transformers would download that repository, and import it."""
-    assert architecture.configure({"model_type": "llama"} | trick)._attn_implementation is None
-    nested = architecture.configure({"model_type": "gemma3", "text_config": trick})
+    assert configure({"model_type": "llama"} | trick)._attn_implementation is None
+    nested = configure({"model_type": "gemma3", "text_config": trick})
     assert nested.text_config._attn_implementation is None
     # A job's config is written beside its result too, which plain transformers opens.
     sent = files.settings(files.CONFIG, json.dumps(trick).encode())
@@ -154,14 +158,31 @@ def test_a_config_cannot_name_a_kernel_on_the_hub_by_another_key(trick):
 
 def test_an_infinity_in_a_config_reaches_the_model_of_a_job():
     saved = transformers.Mamba2Config().to_json_string().encode()
-    assert architecture.configure(files.settings(files.CONFIG, saved)).time_step_limit[1] == float("inf")
+    assert configure(files.settings(files.CONFIG, saved)).time_step_limit[1] == float("inf")
+
+
+def test_a_checkpoint_that_names_the_weights_by_their_first_bytes_resumes(group, tmp_path):
+    """Release 0.1.0 wrote it, and gave these losses in an unbroken run."""
+    model = shutil.copytree(FIXTURES / "finetune-v1" / "model", tmp_path / "model")
+    config = model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"_num_labels": 1}))
+    folder = shutil.copytree(FIXTURES / "pipeline-language-v1", tmp_path / "run")
+    with jobs.pipeline(group, model, lora_rank=1, checkpoint=folder) as pipe:
+        assert [report.loss for report in pipe.train(4)] == pytest.approx([6.165581, 5.915267], abs=1e-5)
+
+    # Today's checkpoints notice a change anywhere in a tensor.
+    weights = safetensors.torch.load((model / "model.safetensors").read_bytes())
+    weights["model.embed_tokens.weight"][-1] += 1
+    safetensors.torch.save_file(weights, model / "model.safetensors")
+    with pytest.raises(ringlet.MismatchError, match="differs in the model's weights"):
+        jobs.pipeline(group, model, lora_rank=1, checkpoint=folder)
 
 
 def test_damaged_and_pickled_weights_are_refused(group, tmp_path):
     jobs.save_model(tmp_path, "llama")
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(ValueError, match=r"Cannot read .*model\.safetensors"):
+    with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
         jobs.pipeline(group, tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match="Pickled weights are not loaded"):

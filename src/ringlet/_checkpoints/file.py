@@ -3,18 +3,20 @@
 Format 1 has no index. Its arrays are in the manifest's order, wide types first, under one digest.
 """
 
+import functools
 import hashlib
 import os
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
 
 from ringlet._dtypes import Array, dtype_name
 from ringlet._errors import MismatchError
+from ringlet._safetensors import DTYPES, MAX_HEADER_BYTES, lay_out, read_header, write_header
 from ringlet._state.capture import Leaf
 from ringlet._state.contents import Worst, new_digest, worst_in
 from ringlet._state.manifest import NewerFormat, decode, entry_name, listed, notes_in
@@ -24,19 +26,10 @@ from ringlet._text import printable
 from ringlet._transfer.entry import Entry
 
 FORMAT = 2
-_MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors library.
 _BLOCK = 1 << 20
 
-# Any other type is listed as its bytes. The manifest has the real one.
-_SAFETENSORS_DTYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
+# Any other type is listed as its bytes, as is one that older readers lack. The manifest has the real one.
+_SAFETENSORS_DTYPES = {name: code for code, name in DTYPES.items() if code != "C64"}
 
 
 class Label(msgspec.Struct, frozen=True):
@@ -59,10 +52,6 @@ class _Index(msgspec.Struct):
     traits: list[str]
 
 
-class _Table(msgspec.Struct):
-    metadata: dict[str, str] = msgspec.field(name="__metadata__")
-
-
 def shown(path: Path) -> str:
     return printable(str(path), 1000)
 
@@ -83,22 +72,12 @@ def write(
         for leaf in snapshot.tree.leaves
         if with_frozen or (not entry_of[leaf].frozen and leaf.name == entry_of[leaf].name)
     ]
-    table: dict[str, Any] = {"__metadata__": None}
-    names = _tensor_names(held)
-    offsets, end = {}, 0
-    held.sort(
-        key=lambda leaf: -leaf.dtype.itemsize
-    )  # The format allows no padding, and this keeps alignment.
-    for leaf in held:
-        dtype = _SAFETENSORS_DTYPES.get(dtype_name(leaf.dtype))
-        offsets[entry_of[leaf].name], end = end, end + leaf.nbytes
-        table[names[leaf]] = {
-            "dtype": dtype or "U8",
-            "shape": leaf.shape if dtype else [leaf.nbytes],
-            "data_offsets": [end - leaf.nbytes, end],
-        }
+    leaves = _by_tensor_name(held)
+    places = lay_out({name: _kind(leaf) for name, leaf in leaves.items()})
+    offsets = {entry_of[leaves[name]].name: place.data_offsets[0] for name, place in places.items()}
+    end = sum(leaf.nbytes for leaf in held)
     index = msgspec.json.encode(_Index(label, snapshot.entries, offsets, end, non_finite or [], traits or []))
-    table["__metadata__"] = {
+    metadata = {
         "ringlet.format": str(FORMAT),
         "ringlet.step": str(label.step),
         "ringlet.group": label.group,
@@ -107,25 +86,26 @@ def write(
         "ringlet.manifest": snapshot.manifest.decode(),
         "ringlet.index": index.decode(),
     }
-    header = msgspec.json.encode(table)
-    header += b" " * (-len(header) % 8)
-    if len(header) > _MAX_HEADER_BYTES:
+    if len(header := write_header(places, metadata)) > 8 + MAX_HEADER_BYTES:
         raise OSError("the state's names and plain values take more than the 100 MB that safetensors allows")
-    file.write(len(header).to_bytes(8, "little") + header)
-    for leaf in held:
-        file.write(snapshot.read(entry_of[leaf]).data)
+    file.write(header)
+    for name in places:
+        file.write(snapshot.read(entry_of[leaves[name]]).data)
 
 
-def _tensor_names(leaves: list[Leaf]) -> dict[Leaf, str]:
-    names: dict[Leaf, str] = {}
-    taken = {"__metadata__"}
+def _kind(leaf: Leaf) -> tuple[str, tuple[int, ...]]:
+    code = _SAFETENSORS_DTYPES.get(dtype_name(leaf.dtype))
+    return (code, leaf.shape) if code else ("U8", (leaf.nbytes,))
+
+
+def _by_tensor_name(leaves: list[Leaf]) -> dict[str, Leaf]:
+    named: dict[str, Leaf] = {}
     for number, leaf in enumerate(leaves):
         name = leaf.dotted_name
-        while name in taken:
+        while name in named or name == "__metadata__":
             name += f"#{number}"
-        taken.add(name)
-        names[leaf] = name
-    return names
+        named[name] = leaf
+    return named
 
 
 class Saved:
@@ -140,10 +120,8 @@ class Saved:
         self._descriptor = os.open(path, os.O_RDONLY)
         self.close = weakref.finalize(self, os.close, self._descriptor)
         size = os.fstat(self._descriptor).st_size
-        self._start = 8 + int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
-        if self._start > min(size, 8 + _MAX_HEADER_BYTES):
-            raise ValueError("its header is cut short")
-        self._index = index = self._read_header()
+        _, metadata, self._start = read_header(functools.partial(os.pread, self._descriptor))
+        self._index = index = self._read_index(metadata)
         if index.label.step != step:
             raise ValueError(f"it holds step {index.label.step}, not the one in its name")
         if size != self._start + index.nbytes:
@@ -205,10 +183,8 @@ class Saved:
             self._fill(block.data, self._index.offsets[name] + start)
             yield block
 
-    def _read_header(self) -> _Index:
+    def _read_index(self, metadata: dict[str, str]) -> _Index:
         try:
-            header = os.pread(self._descriptor, self._start - 8, 8)
-            metadata = msgspec.json.decode(header, type=_Table).metadata
             self.format = int(metadata["ringlet.format"])
             if self.format > FORMAT:
                 raise NewerFormat(

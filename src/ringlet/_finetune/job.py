@@ -12,7 +12,7 @@ from ringlet._finetune.request import MAX_BATCH, Dtype, Method, Split
 from ringlet._membership.view import Terms
 from ringlet._models import files
 from ringlet._models.hub import HubModel
-from ringlet._models.tensors import Tensor
+from ringlet._models.tensors import Tensor, model_digest
 from ringlet._wire import Count, Packed
 
 # Of a job's description and examples together, as a peer lists them.
@@ -102,16 +102,10 @@ class Job:
             Examples.from_bytes(rest.pop(name, b"")) for name in ("training", "validation")
         )
         safe = files.checked(rest)
-        digests = model_digest(safe, description.tensors), examples_digest(training, validation)
+        digests = model_digest(description.tensors, safe[files.CONFIG]), examples_digest(training, validation)
         if digests != (description.recipe.model, description.recipe.examples) or not len(training):
             raise ValueError("its parts do not belong together")
         return cls(description, training, validation, safe)
-
-
-def model_digest(model_files: dict[str, bytes], tensors: list[Tensor]) -> str:
-    """The same wherever the model lies, and however its tensors are spread over files."""
-    contents = [model_files[files.CONFIG], [(t.name, t.dtype, t.shape, t.digest) for t in tensors]]
-    return hashlib.sha256(msgspec.msgpack.encode(contents)).hexdigest()
 
 
 def examples_digest(training: Examples, validation: Examples) -> str:

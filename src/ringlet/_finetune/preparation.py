@@ -1,20 +1,19 @@
 """Makes a job from what the user asked for. The quick checks come before the download of any weight."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ringlet._finetune import data, request
 from ringlet._finetune.data.encoding import Dataset, encode
-from ringlet._finetune.job import Description, Job, Recipe, examples_digest, model_digest
+from ringlet._finetune.job import Description, Job, Recipe, examples_digest
 from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.request import Dtype, Request
 from ringlet._membership.view import Terms
 from ringlet._models import files
+from ringlet._models.folder import naming
 from ringlet._models.origin import Origin
-from ringlet._models.tensors import Tensor
+from ringlet._models.tensors import Tensor, model_digest
 
 # A smaller model trains in float32, which is quicker on most processors and gives the same loss on any split.
 BFLOAT16_FROM = 10**9
@@ -22,7 +21,7 @@ BFLOAT16_FROM = 10**9
 
 def prepare(asked: Request, source: data.Source, terms: Terms, reporter: Reporter) -> tuple[Job, Path]:
     """The job, and the folder that holds the model's weights. Raises `ValueError`."""
-    with _naming(asked.model):
+    with naming(asked.model):
         origin = Origin(asked.model)
         tokenizer = origin.tokenizer()
         max_length = _max_length(asked.max_length, origin.config)
@@ -30,12 +29,12 @@ def prepare(asked: Request, source: data.Source, terms: Terms, reporter: Reporte
         dataset = encode(source, tokenizer, max_length, asked.seed)
     reporter.data(dataset)
     reporter.say(f"Reading the weights of {asked.model}...")
-    with _naming(asked.model):
+    with naming(asked.model):
         _check_vocabulary(dataset, origin.config)
         model_files, tensors = origin.files(tokenizer), origin.tensors()
 
     recipe = Recipe(
-        model=model_digest(model_files, tensors),
+        model=model_digest(tensors, model_files[files.CONFIG]),
         examples=examples_digest(dataset.training, dataset.validation),
         batch_size=asked.batch_size,
         lr=asked.lr or (request.FULL_LR if asked.full else request.LORA_LR),
@@ -59,14 +58,6 @@ def prepare(asked: Request, source: data.Source, terms: Terms, reporter: Reporte
         asked.compression,
     )
     return Job(description, dataset.training, dataset.validation, model_files), origin.folder
-
-
-@contextlib.contextmanager
-def _naming(model: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise ValueError(f"Cannot use the model {model}: {str(error).rstrip('.')}.") from None
 
 
 def _max_length(asked: int | None, config: Any) -> int:

@@ -1,7 +1,6 @@
 """Writes what other tools open: a peft adapter or a model folder, its tokenizer and a plot of the loss."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from typing import IO
 
@@ -11,9 +10,9 @@ from ringlet._errors import RingletError
 from ringlet._finetune import output as names
 from ringlet._finetune.job import Job
 from ringlet._finetune.output import Output, Record
-from ringlet._finetune.weights import DTYPES, JobWeights
+from ringlet._finetune.weights import JobWeights
 from ringlet._models import files
-from ringlet._models.tensors import ITEM_SIZES
+from ringlet._safetensors import DTYPES, lay_out, write_header
 from ringlet.torch import Pipeline
 
 
@@ -55,24 +54,16 @@ def write_result(output: Output, job: Job, pipeline: Pipeline, weights: JobWeigh
 
 
 class TensorWriter:
-    """A safetensors file, written a tensor at a time. The library's own writer wants all of them at once."""
+    """A safetensors file, written a tensor at a time."""
 
     def __init__(self, file: IO[bytes], kinds: Mapping[str, tuple[str, Sequence[int]]]) -> None:
-        self._file, self._kinds = file, kinds
-        self._offsets: dict[str, int] = {}
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        end = 0
-        # Wider types go first, which aligns every tensor.
-        for name, (dtype, shape) in sorted(kinds.items(), key=lambda item: -ITEM_SIZES[item[1][0]]):
-            self._offsets[name], end = end, end + math.prod(shape) * ITEM_SIZES[dtype]
-            header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [self._offsets[name], end]}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        self._start = file.write(len(text).to_bytes(8, "little") + text)
+        self._file, self._places = file, lay_out(kinds)
+        self._start = file.write(write_header(self._places, {"format": "pt"}))
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
-        flat = tensor.detach().to(DTYPES[self._kinds[name][0]]).contiguous().view(-1)
-        self._file.seek(self._start + self._offsets[name])
+        place = self._places[name]
+        flat = tensor.detach().to(getattr(torch, DTYPES[place.dtype])).contiguous().view(-1)
+        self._file.seek(self._start + place.data_offsets[0])
         self._file.write(flat.view(torch.uint8).numpy().data)
 
 

@@ -6,8 +6,6 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch
-
 from ringlet._errors import RingletError
 from ringlet._finetune.exchange import Exchange, Offer
 from ringlet._finetune.job import Job
@@ -18,21 +16,12 @@ from ringlet._models.tensors import Tensor
 from ringlet._network.security.home import home
 from ringlet._pipeline.planning.plan import size_in_words
 from ringlet._text import printable
+from ringlet.torch._stage.weights import StoredWeights
 
 log = logging.getLogger("ringlet")
 
 RETRY_AFTER = 1.0
 REPORT_EVERY = 30.0
-DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 
 
 def open_store(job: Job, folder: Path | None) -> Store:
@@ -45,25 +34,15 @@ def open_store(job: Job, folder: Path | None) -> Store:
     return Store(tensors, home() / "models" / job.description.recipe.model[:16], shards, hashed=bool(folder))
 
 
-class JobWeights:
+class JobWeights(StoredWeights):
     """Any thread may call it. One at a time receives, and the others wait their turn."""
 
     def __init__(self, job: Job, store: Store, exchange: Exchange, reporter: Reporter) -> None:
-        self.store, self._exchange, self._reporter = store, exchange, reporter
-        self.tensors = {tensor.name: tensor for tensor in job.description.tensors}
-        self.config = files.settings(files.CONFIG, job.files[files.CONFIG])
-        self.shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
-        self.digest = job.description.recipe.model
-        self._hub = job.description.hub
+        config, description = files.settings(files.CONFIG, job.files[files.CONFIG]), job.description
+        super().__init__(config, description.tensors, store, description.recipe.model)
+        self._exchange, self._reporter, self._hub = exchange, reporter, description.hub
         self._receiving = threading.Lock()
         self.closed = threading.Event()
-
-    def read(self, name: str) -> torch.Tensor:
-        tensor = self.tensors[name]
-        try:
-            return torch.from_numpy(self.store.read(tensor)).view(DTYPES[tensor.dtype]).reshape(tensor.shape)
-        except OSError as error:
-            raise RingletError(f"Cannot read the model's weights: {error}.") from None
 
     def fetch(self, names: Sequence[str]) -> None:
         """If nobody has a tensor, wait up to `stall_timeout` for a machine that does."""

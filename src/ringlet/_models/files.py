@@ -1,7 +1,7 @@
 """The small files that travel with a job. Their names are fixed, and nothing in them may name code to run."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ringlet._text import printable
@@ -15,6 +15,8 @@ NAMES = (CONFIG, "generation_config.json", *TOKENIZER_FILES)
 # `attribute_map` can give any of them another name.
 _UNSAFE_KEYS = ("attribute_map", "auto_map", "custom_pipelines", "custom_generate", "transformers_weights")
 _UNSAFE_ENDINGS = ("_implementation", "_file", "_files")
+# JSON has no infinity, so transformers writes {"__float__": "Infinity"}.
+INFINITY = {"__float__"}
 
 
 def checked(files: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -29,20 +31,20 @@ def checked(files: Mapping[str, bytes]) -> dict[str, bytes]:
     }
 
 
-def settings(name: str, data: bytes) -> dict[str, Any]:
+def safe(fields: dict[str, Any]) -> dict[str, Any]:
+    """For objects at every depth, as transformers sets each field as an attribute of a configuration."""
+    return {
+        key: value
+        for key, value in fields.items()
+        if fields.keys() == INFINITY
+        or not (key.startswith("_") or key in _UNSAFE_KEYS or key.endswith(_UNSAFE_ENDINGS))
+    }
+
+
+def settings(name: str, data: bytes, hook: Callable[[Any], Any] = safe) -> dict[str, Any]:
     """The safe part of a JSON file of settings. Raises `ValueError`."""
-
-    def safe(fields: dict[str, Any]) -> dict[str, Any]:
-        if fields.keys() == {"__float__"}:  # How transformers writes infinity.
-            return fields
-        return {
-            key: value
-            for key, value in fields.items()
-            if not (key.startswith("_") or key in _UNSAFE_KEYS or key.endswith(_UNSAFE_ENDINGS))
-        }
-
     try:
-        found = json.loads(data, object_hook=safe)
+        found = json.loads(data, object_hook=hook)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"its {name} is not valid JSON: {error}") from None
     if not isinstance(found, dict):

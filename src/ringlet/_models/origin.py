@@ -1,6 +1,7 @@
-"""The model that the user named, as a folder or on the hub. Only the machine that starts a job opens it."""
+"""The language model that the user named, as a folder or on the hub."""
 
 import contextlib
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -9,29 +10,32 @@ from typing import Any
 import huggingface_hub
 import transformers
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ringlet._models import files, tensors
+from ringlet._models import files
+from ringlet._models.config import configure
+from ringlet._models.folder import Folder
 from ringlet._models.hub import REPOSITORY, HubModel
-
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+from ringlet._models.tensors import Tensor
 
 
-class Origin:
-    """Its methods raise `ValueError` with a clause on the model, such as "it has no tokenizer"."""
+class Origin(Folder):
+    """Of a fine-tune's machines, only the one that starts the job opens it."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str | os.PathLike[str]) -> None:
         self.hub: HubModel | None = None
-        self.folder = Path(name).expanduser()
-        if self.folder.is_file():
+        if (folder := Path(name).expanduser()).is_file():
             raise ValueError("it is a file. Give the folder that holds config.json and the safetensors files")
-        if not self.folder.is_dir():
-            self.folder = _download_config(name).parent
-            self.hub = HubModel(name, self.folder.name)
+        if isinstance(name, str) and not folder.is_dir():
+            folder = _download_config(name).parent
+            self.hub = HubModel(name, folder.name)
+        super().__init__(folder)
         # What `from_pretrained` takes.
-        self.name = name if self.hub else str(self.folder.resolve())
-        self.config = self._read_config()
+        self.name = self.hub.repository if self.hub else str(folder.resolve())
+        if (path := self._file(files.CONFIG)) is None:
+            adapter = (folder / "adapter_config.json").exists()
+            raise ValueError("it is an adapter. Give its base model" if adapter else "it has no config.json")
+        self.settings = files.settings(files.CONFIG, path.read_bytes(), dict)
+        self.config = configure(self.settings).get_text_config()
 
     def tokenizer(self) -> Any:
         revision = self.hub.commit if self.hub else None
@@ -53,47 +57,17 @@ class Origin:
             paths += [Path(folder, name) for name in files.TOKENIZER_FILES]
             return files.checked({path.name: path.read_bytes() for path in paths if path and path.exists()})
 
-    def tensors(self) -> list[tensors.Tensor]:
-        """Download the weights if need be, and hash them."""
-        if single := self._file(_SINGLE):
-            return tensors.index([single])
-        if (index := self._file(_INDEX)) is None:
-            offline = ", or they are not downloaded and the hub cannot be reached" if self.hub else ""
-            raise ValueError(
-                f"it has no safetensors weights{offline}. Weights in .bin files are never opened, as they "
-                "can run code: convert them with `save_pretrained`"
-            )
-        shards = []
-        for name in sorted(
-            set(map(str, files.settings(_INDEX, index.read_bytes()).get("weight_map", {}).values()))
-        ):
-            if not re.match(tensors.SHARD_NAME, name) or (shard := self._file(name)) is None:
-                raise ValueError(f"it lacks '{name}', which {_INDEX} names")
-            shards.append(shard)
-        return tensors.index(shards)
-
-    def _read_config(self) -> Any:
-        if (path := self._file(files.CONFIG)) is None:
-            adapter = (self.folder / "adapter_config.json").exists()
-            raise ValueError("it is an adapter. Give its base model" if adapter else "it has no config.json")
-        settings = files.settings(files.CONFIG, path.read_bytes())
-        if "quantization_config" in settings or "quantization" in settings:
-            raise ValueError("it is quantised. Give the model that it was made from")
-        if (kind := str(settings.get("model_type"))) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            raise ValueError(
-                f"transformers {transformers.__version__} has no causal language model of the type '{kind}', "
-                "and code from a model's repository is never run"
-            )
-        try:
-            return transformers.CONFIG_MAPPING[kind].from_dict(settings).get_text_config()
-        except Exception as error:  # Each model checks its settings in its own way.
-            raise ValueError(f"its config.json is not valid: {error}") from None
+    def _list(self, shard: str) -> list[Tensor]:
+        found = super()._list(shard)
+        if small := [tensor for tensor in found if tensor.dtype.startswith(("F8", "I8"))]:
+            raise ValueError(f"it is quantised: {small[0].name} has the type {small[0].dtype}")
+        return found
 
     def _file(self, name: str) -> Path | None:
         if self.hub:
             with contextlib.suppress(EntryNotFoundError):
                 huggingface_hub.hf_hub_download(self.hub.repository, name, revision=self.hub.commit)
-        return path if (path := self.folder / name).is_file() else None
+        return super()._file(name)
 
 
 def _download_config(name: str) -> Path:

@@ -35,17 +35,19 @@ class Store:
     """
 
     def __init__(
-        self, tensors: Sequence[Tensor], folder: Path, shards: Mapping[str, Path], *, hashed: bool
+        self, tensors: Sequence[Tensor], folder: Path | None, shards: Mapping[str, Path], *, hashed: bool
     ) -> None:
         """`shards` are the model's files that are here. They are checked before use, unless just `hashed`."""
         self._folder = folder
         self._parts: dict[bytes, _Part] = {}
         self._places = {t.digest: (shards[t.shard], t.offset) for t in tensors if t.shard in shards}
         self._checked = set(self._places) if hashed else set()
+        self._stamps = {path: _stamp(path) for path in shards.values()}
+        if folder is None:
+            return
         for tensor in tensors:
             if (path := folder / tensor.digest.hex()).is_file() and tensor.digest not in self._checked:
                 self._places[tensor.digest] = path, 0
-        self._stamps = {path: _stamp(path) for path in shards.values()}
         for part in folder.glob("*.part"):
             with contextlib.suppress(OSError):
                 if time.time() - part.stat().st_mtime > _ABANDONED:
@@ -75,7 +77,7 @@ class Store:
     def read(self, tensor: Tensor, *, mapped: bool = False) -> Array:
         """Its bytes. Raises `OSError`."""
         if not tensor.nbytes:
-            return np.empty(0, np.uint8)
+            return np.empty(1, np.uint8)[:0]  # torch can give this one another type.
         if not self.holds(tensor):
             raise FileNotFoundError(f"the file that held {tensor.name} has changed or gone")
         path, offset = self._places[tensor.digest]
@@ -90,12 +92,14 @@ class Store:
 
     def append(self, entry: Entry, data: memoryview) -> None:
         """Raises `BadRecord`, and forgets the tensor, if `data` completes it with the wrong digest."""
+        assert self._folder is not None
         path = self._folder / entry.digest.hex()
         if (part := self._parts.get(entry.digest)) is None:
             part = self._parts[entry.digest] = _Part(
                 path.with_suffix(f".{secrets.token_hex(4)}.part"), hashlib.sha256()
             )
         with self._writing():
+            self._folder.mkdir(parents=True, exist_ok=True)
             with part.path.open("ab") as file:
                 file.write(data)
             part.digest.update(data)
@@ -115,7 +119,6 @@ class Store:
     def _writing(self) -> Iterator[None]:
         """To a caller an `OSError` is the sender's fault, so this disk's own become another error."""
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
             yield
         except OSError as error:
             raise RingletError(

@@ -1,20 +1,18 @@
-"""The tensors of a model: what each is, and where it lies in the model's safetensors files."""
+"""The tensors of a model: what each is, where it lies in the model's safetensors files, and its digest."""
 
 import hashlib
-import json
 import math
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import safetensors
+import msgspec
 from msgspec import Meta
 
+from ringlet._safetensors import ITEM_SIZES, read_header
 from ringlet._transfer import Entry
 from ringlet._wire import Count, Packed
 
-# By the names that safetensors gives to types.
-ITEM_SIZES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "U8": 1, "BOOL": 1}
 _CHUNK = 1 << 20
 # A peer names a tensor's file, so it can only be a plain name.
 SHARD_NAME = r"^\w[\w.-]{0,200}\.safetensors\Z"
@@ -30,7 +28,7 @@ class Tensor(Packed, frozen=True):
 
     def __post_init__(self) -> None:
         if self.dtype not in ITEM_SIZES:
-            raise ValueError(f"{self.name} has the type {self.dtype}, and quantised models cannot be trained")
+            raise ValueError(f"{self.name} has the type {self.dtype}, which cannot be trained")
 
     @property
     def nbytes(self) -> int:
@@ -41,27 +39,12 @@ class Tensor(Packed, frozen=True):
         return Entry(self.name, self.digest, self.nbytes, frozen=True)
 
 
-def index(shards: list[Path]) -> list[Tensor]:
-    """List and hash the tensors of these files. Raises `ValueError` if one is damaged."""
-
-    def describe(shard: Path, name: str, fields: dict[str, Any], data_start: int) -> Tensor:
-        start, end = (data_start + offset for offset in fields["data_offsets"])
-        digest = digest_of(shard, start, end - start)
-        return Tensor(name, fields["dtype"], tuple(fields["shape"]), digest, shard.name, start)
-
-    work = []
-    for shard in shards:
-        try:
-            with safetensors.safe_open(shard, "numpy"), shard.open("rb") as file:  # The first checks it.
-                length = int.from_bytes(file.read(8), "little")
-                header = json.loads(file.read(length))
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{shard.name} is damaged, or was not downloaded whole: {error}") from None
-        work += [
-            (shard, name, fields, 8 + length) for name, fields in header.items() if name != "__metadata__"
-        ]
-    with ThreadPoolExecutor(4) as pool:
-        return sorted(pool.map(lambda item: describe(*item), work), key=lambda tensor: tensor.name)
+def listed(shard: str, read: Callable[[int, int], bytes]) -> list[Tensor]:
+    """From the file's header, so with no digests. `read` is as `os.pread`. Raises `ValueError`."""
+    places, _, start = read_header(read)
+    return [
+        Tensor(name, p.dtype, p.shape, b"", shard, start + p.data_offsets[0]) for name, p in places.items()
+    ]
 
 
 def digest_of(path: Path, offset: int, nbytes: int) -> bytes:
@@ -72,3 +55,9 @@ def digest_of(path: Path, offset: int, nbytes: int) -> bytes:
         for start in range(0, nbytes, _CHUNK):
             digest.update(file.read(min(_CHUNK, nbytes - start)))
     return digest.digest()
+
+
+def model_digest(tensors: Iterable[Tensor], config: bytes = b"") -> str:
+    """The same wherever the model lies, and however its tensors are spread over files."""
+    contents = [config, [(t.name, t.dtype, t.shape, t.digest) for t in tensors]]
+    return hashlib.sha256(msgspec.msgpack.encode(contents)).hexdigest()

@@ -107,7 +107,7 @@ class Pipeline:
             max(first, key=lambda b: b.inputs.numel()) if example is None else self._model.prepare(example)
         )
         identity = arguments.identity(job, self._model, first, dtype)
-        self._snapshots = Snapshots(checkpoint, self._model.identity)
+        self._snapshots = Snapshots(checkpoint, self._model.identity, self._model.former)
 
         limit = memory or devices.usable(place)
         with self._model.running(training=True):

@@ -69,14 +69,21 @@ class Damaged(Exception):
 class Snapshots:
     """Owns a checkpoint folder, or else a temporary one. Any thread may call it."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None, identity: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None,
+        identity: Mapping[str, str],
+        former: Mapping[str, str] = {},
+    ) -> None:
+        """`former` leads from a value that older checkpoints have in their identity to today's."""
         self.durable, self._identity = folder is not None, dict(identity)
         with self._disk(folder or tempfile.gettempdir()):
             self._root = self._temporary_folder() if folder is None else Path(folder)
             self._root.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self._root).close()
         for version in self.holdings():
-            if (record := self._record(version)) and (other := differences(record.identity, self._identity)):
+            stored = record.identity if (record := self._record(version)) else identity
+            if other := differences({name: former.get(was, was) for name, was in stored.items()}, identity):
                 raise MismatchError(
                     f"The checkpoint in {self._root} is of another job: it differs in {other}. "
                     "To start afresh, use another folder."

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from ringlet._models.config import configure
 from ringlet._pipeline.progress import Job
 from ringlet._pipeline.running import tasks
 from ringlet._settings import whole
 from ringlet._text import printable
-from ringlet.torch._stage.hf import architecture, self_check
+from ringlet.torch._stage.hf import self_check
 from ringlet.torch._stage.hf.language_model import LanguageModel
 from ringlet.torch._stage.model import MicroBatch, Model
 from ringlet.torch._stage.sequence import ModuleSequence
-from ringlet.torch._stage.weights import Folder, Weights, locate
+from ringlet.torch._stage.weights import Weights, of_language_model, of_modules
 
 
 def job(
@@ -65,8 +66,8 @@ def model(
         if loss is not None or weights is not None:
             raise TypeError("loss and weights are for a sequence of modules. A language model has its own.")
         rank = None if lora_rank is None else whole("lora_rank", lora_rank, least=1, most=4096)
-        source = given if isinstance(given, Weights) else locate(given)
-        config = architecture.configure(source.config)
+        source = given if isinstance(given, Weights) else of_language_model(given)
+        config = configure(source.config)
         layout = self_check.verified_layout(config)
         return LanguageModel(config, layout, source, lora_rank=rank, seed=seed, dtype=dtype, device=device)
     if not isinstance(given, Sequence | nn.Sequential | nn.ModuleList):
@@ -78,7 +79,7 @@ def model(
         raise TypeError("A sequence of modules needs loss=, a function of the output and the targets.")
     if lora_rank is not None:
         raise TypeError("lora_rank is for a language model. Freeze modules with requires_grad_(False).")
-    return ModuleSequence(given, loss, None if weights is None else Folder(weights), dtype, device)
+    return ModuleSequence(given, loss, None if weights is None else of_modules(weights), dtype, device)
 
 
 def identity(job: Job, model: Model, first: list[MicroBatch], dtype: torch.dtype) -> dict[str, str]:

@@ -95,6 +95,8 @@ class Model(ABC):
     tied: bool = False
     #: What must be equal wherever the trained tensors are used, in words.
     identity: dict[str, str]
+    #: From a value that older checkpoints have in their identity to today's.
+    former: dict[str, str]
 
     def __init__(self, device: torch.device, autocast: bool) -> None:
         self.device, self._autocast = device, autocast

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ringlet._models.config import digest_of_settings
 from ringlet.torch._stage import devices, profile
 from ringlet.torch._stage.hf import architecture, lora
 from ringlet.torch._stage.hf.cuts import Cuts, Layout
@@ -45,9 +46,10 @@ class LanguageModel(Model):
         self._weights, self._names, self._seed = weights, StoredNames(model, weights), seed
         self.identity = {
             "the model's weights": weights.digest,
-            "config.json": architecture.digest_of_settings(weights.config),
+            "config.json": digest_of_settings(weights.config),
             "lora_rank": str(lora_rank),
         }
+        self.former = weights.former
         self.tied = bool(layout.before & layout.after)
         # Stored buffers outside the layers. They are small, and `fetch` reads them on every machine.
         self._unread: dict[str, Slot] = {}

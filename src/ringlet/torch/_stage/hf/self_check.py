@@ -5,20 +5,20 @@ such models would be out of date with the next release of transformers, so each 
 """
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ringlet._models.config import Unsupported
 from ringlet._text import printable
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.hf import architecture
-from ringlet.torch._stage.hf.architecture import Unsupported
 from ringlet.torch._stage.hf.cuts import Layout
 from ringlet.torch._stage.hf.language_model import IGNORED, LanguageModel
 from ringlet.torch._stage.hf.narrowing import narrow_copies
 from ringlet.torch._stage.model import Pass
+from ringlet.torch._stage.weights import Weights
 
 CPU = torch.device("cpu")
 TOLERANCE = 2e-3
@@ -57,10 +57,8 @@ def verified_layout(config: Any) -> Layout:
     raise Unsupported(config.model_type, reason) from failure
 
 
-class _Whole:
+class _Whole(Weights):
     """An untouched model with random weights, and one run of it. It is the pieces' source of weights."""
-
-    digest = ""
 
     def __init__(self, config: Any) -> None:
         size = sum(p.numel() for p in architecture.build(config, torch.float32, empty=True).parameters())
@@ -72,9 +70,8 @@ class _Whole:
         parameters = dict(model.named_parameters())
         for parameter in parameters.values():  # A gate that starts at zero would hide what passes through it.
             parameter.data.add_(torch.randn_like(parameter), alpha=0.02)
-        self.config: dict[str, Any] = {}
         self._tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        super().__init__({}, {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}, "")
         ids = torch.randint(3, model.get_input_embeddings().num_embeddings, (2, 6))
         mask = torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
         self.batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, IGNORED)}
@@ -118,9 +115,6 @@ class _Whole:
         for name, tensor in model.state_dict().items():
             if not torch.equal(tensor, self._tensors[name]):
                 raise Unsupported(model.config.model_type, f"running it changes {name}")
-
-    def fetch(self, names: Sequence[str]) -> None:
-        """They are in memory."""
 
     def read(self, name: str) -> Tensor:
         tensor: Tensor = self._tensors[name].clone()
