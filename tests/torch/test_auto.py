@@ -27,6 +27,7 @@ import ringlet.torch  # noqa: E402
 from ringlet._group.collectives import dispatcher_of  # noqa: E402
 from ringlet._training.averaging import ladder  # noqa: E402
 from ringlet.torch import _auto  # noqa: E402
+from ringlet.torch._moments import average_moments  # noqa: E402
 from tests.training.dictated import INT8, ROUNDS, SPARSE, WHOLE, dictate  # noqa: E402
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -150,7 +151,10 @@ def simulate():
             sent, turn = {}, 0
         if length == 1 < before:
             synchronize()
-            optimizers[1].load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
+            for first, second in zip(*(each.state.values() for each in optimizers), strict=True):
+                for key in "exp_avg", "exp_avg_sq":
+                    first[key] = (first[key] + second[key]) / 2
+                    second[key] = first[key].clone()
         if 1 in (before, length):
             for first, second in zip(*(model.parameters() for model in models), strict=True):
                 first.grad = second.grad = (first.grad + 3 * second.grad) / 4
@@ -167,6 +171,49 @@ def test_every_change_of_method_gives_the_weights_of_a_simulation(fork, looping)
     assert warnings + more == []  # Such as one of drift.
     np.testing.assert_array_equal(first, second)
     np.testing.assert_allclose(first, simulate(), atol=2e-5)
+
+
+def trained_apart(member):
+    """Optimisers after some steps of one member. Only member 0 has used the last bias."""
+    for kind in "SGD", "Adam", "NAdam", "Adafactor", "RMSprop":
+        model, _ = build()
+        options = {"momentum": 0.9} if kind == "SGD" else {}
+        optimizer = getattr(torch.optim, kind)(model.parameters(), 0.01, **options)
+        for step in range(2 + member):
+            optimizer.zero_grad()
+            loss_of(model, member, step).backward()
+            if member:
+                model[2].bias.grad = None
+            optimizer.step()
+        # As an 8-bit optimiser has them.
+        optimizer.state[model[0].bias] |= {
+            "codes": torch.full((16,), member, dtype=torch.uint8),
+            "scale": torch.ones(1) + member,
+        }
+        yield dict(model.named_parameters()), optimizer
+
+
+def merge_optimizers():
+    with ringlet.join(size=2) as group:
+        states = []
+        for parameters, optimizer in trained_apart(group.rank):
+            average_moments(group, optimizer, parameters)
+            own = {name: optimizer.state[each] for name, each in parameters.items()}
+            states.append({name: {key: v.numpy() for key, v in each.items()} for name, each in own.items()})
+        return states
+
+
+def test_moments_are_averaged_and_what_has_no_mean_is_the_first_members(fork):
+    merged, other = (end() for end in [fork(merge_optimizers) for _ in range(2)])
+    np.testing.assert_equal(merged, other)
+    for state, *members in zip(merged, trained_apart(0), trained_apart(1), strict=True):
+        for name, values in state.items():
+            first, second = (optimizer.state[parameters[name]] for parameters, optimizer in members)
+            assert values.keys() == first.keys()
+            for key, value in values.items():
+                averaged = name.endswith("weight") and key != "step"
+                expected = (first[key] + second[key]) / 2 if averaged else first[key]
+                np.testing.assert_allclose(value, expected.numpy(), rtol=1e-5, atol=1e-9)
 
 
 def forget_to_synchronize():

@@ -5,14 +5,14 @@ Collectives are made only where all members are at the same place: at the start 
 """
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 
-from ringlet._api import Group, copy_from_first, is_looping
+from ringlet._api import Group, is_looping
 from ringlet._collectives.compression import Compression
 from ringlet._errors import RingletError
 from ringlet._group.collectives import dispatcher_of
@@ -23,7 +23,9 @@ from ringlet._training.averaging.chooser import Chooser
 from ringlet._training.averaging.ladder import LADDER, WITHOUT_ROUNDS, Rung, Traffic
 from ringlet._training.averaging.matching import listed
 from ringlet._training.averaging.streamed_rounds import StreamedRounds
+from ringlet._training.averaging.switch import Switch
 from ringlet.torch._apart import Apart
+from ringlet.torch._moments import average_moments
 from ringlet.torch._names import parameters_of
 from ringlet.torch._stage.devices import clock
 
@@ -55,7 +57,7 @@ class Auto(Participant):
         #: Called by `synchronize`, for what else the members must agree on.
         self.on_synchronize: Callable[[], None] = lambda: None
         self._chooser, self._apart = Chooser(group), Apart(model, self._advice)
-        self._stream: StreamedRounds | None = None
+        self._switch = Switch(group)
         self._enrolled = self._opened = False
         self._older = 0  # The fragments in flight that earlier steps sent.
         self._began: float | None = None
@@ -65,6 +67,10 @@ class Auto(Participant):
             _check_optimizer(optimizer, self._trained())
             optimizer.register_step_post_hook(self._after_update)
             dispatcher_of(group).on_close(self._on_close)
+
+    @property
+    def _stream(self) -> StreamedRounds | None:
+        return self._switch.stream
 
     @property
     def streaming(self) -> bool:
@@ -158,7 +164,7 @@ class Auto(Participant):
             apart = bool(state and state["apart"])
         except (LookupError, TypeError) as error:
             raise ValueError(f"This is not the state of such an Averager: {error!r}.") from None
-        self._stream, self._older, self._updated = stream, 0, -1
+        self._switch, self._older, self._updated = Switch(self._group, stream), 0, -1
         self._chooser.place = place if stream else min(place, len(WITHOUT_ROUNDS) - 1)
         self._apart.end()
         if stream and apart:
@@ -187,22 +193,12 @@ class Auto(Participant):
             self._older = 0
             if not self._apart:
                 stream.resume()
-            if rung != stream.rung:
-                stream.receive()
-                # The last exchange before gradients travel again is already on the better link.
-                method = rung if rung.steps > 1 else replace(rung, steps=stream.rung.steps)
-                parameters = parameters_of(self._model)
-                weights = {name: parameters[name] for name in stream.names}
-                self._stream = StreamedRounds(weights, self._group, method, stream.base)
-            if rung.steps == 1 or trained.keys() != set(stream.names):
-                self.synchronize()
-                self._stream, self._updated = None, -1
-            if rung.steps == 1:
-                # The same gradients give the same weights only from the same moments.
-                copy_from_first(self._group, {"weights": trained, "optimizer": self._optimizer})
-        if rung.steps > 1:
-            self._stream = self._stream or StreamedRounds(trained, self._group, rung)
+        moments = functools.partial(average_moments, self._group, self._optimizer, trained)
+        self._switch.take(rung, trained, self.synchronize, moments)
+        if self._stream:
             self._apart.begin(self._stream)
+        else:
+            self._updated = -1
 
     def _after_update(self, optimizer: Any, *_: object) -> None:
         if self._stream:
@@ -211,7 +207,7 @@ class Auto(Participant):
                 self._stream.receive()
 
     def _on_close(self, error: BaseException | None) -> None:
-        stream, self._stream = self._stream, None
+        stream, self._switch.stream = self._stream, None
         if stream and self._apart:
             self._apart.end()
             with contextlib.suppress(RingletError):

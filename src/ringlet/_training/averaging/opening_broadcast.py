@@ -11,7 +11,7 @@ from ringlet._arrays.frameworks import adapter_for
 from ringlet._group.collectives import Collectives
 from ringlet._training.averaging.matching import kinds, match
 
-# A broadcast keeps a buffer as large as its input, so a whole model goes in several.
+# A collective keeps a buffer as large as its input, so a whole model goes in several.
 BATCH_BYTES = 64 << 20
 
 
@@ -34,19 +34,23 @@ def broadcast_differences(group: Collectives, what: str, arrays: Mapping[str, An
     for index in np.flatnonzero((digests != digests[root]).any(axis=(0, 2))):
         alike.setdefault(digests[root, index].tobytes(), []).append(names[index])
 
-    batches: list[dict[str, Any]] = []
-    room = 0
-    for first, *_ in alike.values():
-        if arrays[first].nbytes > room:
-            batches.append({})
-            room = BATCH_BYTES
-        batches[-1][first] = arrays[first]
-        room -= arrays[first].nbytes
-    for batch in batches:
+    for batch in batches({first: arrays[first] for first, *_ in alike.values()}):
         group.broadcast(batch, root)
     for first, *others in alike.values():
         for name in others:
             _copy(arrays[first], arrays[name])
+
+
+def batches(arrays: Mapping[str, Any]) -> list[dict[str, Any]]:
+    made: list[dict[str, Any]] = []
+    room = -1
+    for name, array in arrays.items():
+        if array.nbytes > room:
+            made.append({})
+            room = BATCH_BYTES
+        made[-1][name] = array
+        room -= array.nbytes
+    return made
 
 
 def digest(array: Any, kind: str) -> bytes:

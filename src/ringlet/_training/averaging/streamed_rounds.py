@@ -5,6 +5,7 @@ its update, so the link is always busy, and nothing is in flight between two ste
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ringlet._dtypes import Array
@@ -42,6 +43,14 @@ class StreamedRounds(Rounds):
     def base(self) -> dict[str, Array]:
         """The outer weights, which are equal on all members."""
         return dict(zip(self.names, self._weights, strict=True))
+
+    def continued_on(self, rung: Rung) -> "StreamedRounds":
+        """If `rung` has no rounds, its method is for the last exchange, as that is on the better link."""
+        self.receive()
+        method = rung if rung.steps > 1 else replace(rung, steps=self.rung.steps)
+        return StreamedRounds(
+            dict(zip(self.names, self._leaves, strict=True)), self._group, method, self.base
+        )
 
     def count(self, examples: float) -> None:
         """A member's change counts by the examples behind it."""
