@@ -8,6 +8,7 @@ import os
 from typing import Any
 
 NAME = "ringlet"
+_DEVICES = ["cpu", "cuda", "mps"]
 # A launcher's variables, each with the table in `_ringlet_torch_patches` that it asks for.
 _REQUESTS = {"RINGLET_TAKEOVER": "TAKEOVER", "RINGLET_NO_STORE": "NO_STORE", "RINGLET_NO_GLOO": "NO_GLOO"}
 
@@ -24,13 +25,9 @@ def register() -> None:
 
 
 def _register(dist: Any) -> None:
-    backends = dist.Backend
-    defaults = dict(backends.default_device_backend_map)
-    backends.register_backend(NAME, _create_group, extended_api=True, devices=["cpu", "cuda", "mps"])
-    # Some releases make a new backend the default for its devices.
-    backends.default_device_backend_map.clear()
-    backends.default_device_backend_map.update(defaults)
-    backends._plugins = _Unlisted(backends._plugins, NAME.upper())
+    dist.Backend.RINGLET = _Name()
+    dist.Backend.backend_list.append(NAME)
+    dist.Backend.backend_capability[NAME] = _DEVICES
     dist.register_rendezvous_handler(NAME, _rendezvous)
     for variable, table in _REQUESTS.items():
         if os.environ.get(variable):
@@ -39,22 +36,27 @@ def _register(dist: Any) -> None:
             patches.apply(getattr(patches, table))
 
 
+class _Name:
+    """Stands in for `Backend.RINGLET`, which torch reads once it is given the name. Adds the plugin then."""
+
+    def __get__(self, instance: object, backends: Any) -> str:
+        if not hasattr(backends, "_plugins"):
+            from ringlet._extras import lacking
+
+            raise lacking("torch", "Backend._plugins")
+        backends.RINGLET, defaults = NAME, dict(backends.default_device_backend_map)
+        backends.register_backend(NAME, _create_group, extended_api=True, devices=_DEVICES)
+        # Some releases make a new backend the default for its devices.
+        backends.default_device_backend_map = defaults
+        backends._plugins = _Unlisted(backends._plugins)
+        return NAME
+
+
 class _Unlisted(dict[str, Any]):
-    """torch's table of plugins, in which one entry can be looked up but is not listed.
+    """Hides ringlet: while torch sees any plugin, it gives a group of "cpu:gloo" no default backend."""
 
-    While any plugin is listed, torch leaves a group such as "cpu:gloo" without a default backend. Having
-    ringlet installed must not change programs that do not use it.
-    """
-
-    def __init__(self, plugins: dict[str, Any], key: str) -> None:
-        super().__init__(plugins)
-        self._unlisted = {key: self.pop(key)}
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._unlisted or super().__contains__(key)
-
-    def __missing__(self, key: str) -> Any:
-        return self._unlisted[key]
+    def keys(self) -> Any:
+        return [key for key in self if key != NAME.upper()]
 
 
 def _create_group(options: Any, backend_options: object) -> Any:

@@ -9,13 +9,16 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 _C10D = "torch.distributed.distributed_c10d"
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
+_RPC = "torch.distributed.rpc:init_rpc"
 _RESTORE = "trainer.connectors.checkpoint_connector:_CheckpointConnector.restore_training_state"
+# Each diverted call runs `check`. This one is public, so it does even if all other targets have gone.
+_START = {"torch.distributed:init_process_group": "c10d.unchanged"}
 
 # Once a program has a group on the ringlet backend. Other backends' groups pass through.
 BACKEND = {
@@ -26,10 +29,12 @@ BACKEND = {
     "torch.autograd.profiler:_disable_profiler": "profiler.stop",
 }
 # Under `ringlet run --backend ringlet`.
-TAKEOVER = BACKEND | {
+TAKEOVER = {
+    **_START,
+    **BACKEND,
     f"{_C10D}:rendezvous": "c10d.meet_on_ringlet",
     f"{_C10D}:_new_process_group_helper": "c10d.create_on_ringlet",
-    "torch.distributed.rpc:init_rpc": "c10d.refuse_rpc",
+    _RPC: "c10d.refuse_rpc",
     "torch.distributed.launcher.api:launch_agent": "c10d.refuse_torchrun",
     f"{_DDP}._ddp_init_helper": "ddp.compress_by_default",
     f"{_DDP}.register_comm_hook": "ddp.register_hook",
@@ -42,8 +47,8 @@ TAKEOVER = BACKEND | {
     "transformers.trainer:Trainer._save": "trainer.save",
 }
 # Under a launcher that has found that torch's own networking cannot join the machines.
-NO_STORE = {f"{_C10D}:rendezvous": "c10d.refuse_store"}
-NO_GLOO = {f"{_C10D}:_new_process_group_helper": "c10d.refuse_gloo"}
+NO_STORE = _START | {f"{_C10D}:rendezvous": "c10d.refuse_store"}
+NO_GLOO = _START | {f"{_C10D}:_new_process_group_helper": "c10d.refuse_gloo"}
 
 # The patches whose modules have yet to be imported, and those that are in place.
 _waiting: dict[str, str] = {}
@@ -66,11 +71,33 @@ def apply(table: Mapping[str, str]) -> None:
         sys.meta_path.insert(0, _AfterImport)
 
 
+def check() -> None:
+    """Raises ImportError if a library that the program has imported lacks a target."""
+    apply({})
+    for target in sorted(_waiting.keys() - {_RPC}):  # torch can be built without that one.
+        if not _may_come(target.partition(":")[0]):
+            raise importlib.import_module("ringlet._extras").lacking(target.split(".")[0], target)
+
+
+def _may_come(module: str) -> bool:
+    """Whether the module has yet to be run to its end, and is still where its library had it."""
+    if module in sys.modules:
+        return getattr(sys.modules[module].__spec__, "_initializing", False)
+    library, *parts = module.split(".")
+    path = getattr(sys.modules.get(library), "__path__", None)
+    for part in parts if path else ():
+        if not (spec := PathFinder.find_spec(part, path)):
+            return False
+        path = spec.submodule_search_locations or []
+    return True
+
+
 def _diverted(original: Callable[..., Any], replacement: str) -> Callable[..., Any]:
     module, name = f"ringlet.torch._patches.{replacement}".rsplit(".", 1)
 
     @functools.wraps(original)
     def diverted(*arguments: Any, **keywords: Any) -> Any:
+        check()
         return getattr(importlib.import_module(module), name)(original, *arguments, **keywords)
 
     return diverted

@@ -24,12 +24,14 @@ def import_torch_then_start():
     import torch
     import torch.distributed as dist
 
-    assert dist.Backend.RINGLET == "ringlet"
+    assert dist.is_backend_available("ringlet")
     assert not {"ringlet", "zeroconf", "cryptography", "msgspec"} & sys.modules.keys()
     assert "ringlet" not in dist.Backend.default_device_backend_map.values()
     dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
     assert dist.group.WORLD.name() == "gloo"
     dist.all_reduce(torch.ones(1), group=dist.new_group(backend="ringlet"))
+    assert dist.Backend.RINGLET == "ringlet" and dist.new_group(backend="cpu:gloo").name() == "gloo"
+    assert "ringlet" not in dist.Backend.default_device_backend_map.values()
     dist.destroy_process_group()
 
     import ringlet.torch
@@ -51,7 +53,7 @@ def import_torch_then_start():
         dist.destroy_process_group()
 
 
-def test_importing_torch_registers_the_backend_and_changes_nothing_else(local):
+def test_importing_torch_registers_the_backend_beside_the_others(local):
     local.start(import_torch_then_start).result(120)
 
 

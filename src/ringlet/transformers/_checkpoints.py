@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from ringlet._api import Group
 from ringlet._checkpoints.file import Label
@@ -26,7 +27,6 @@ from ringlet.transformers._folder import (
     shown,
 )
 from ringlet.transformers._gather import own_id
-from ringlet.transformers._patch import patched
 from ringlet.transformers._progress import DataProgress
 from ringlet.transformers._state import MODEL, OPTIMIZER, Counters
 
@@ -64,7 +64,7 @@ class Checkpoints:
         self._output.mkdir(parents=True, exist_ok=True)
         self._marker(me).touch()
         try:
-            with patched(self._trainer, "_save_checkpoint", self._save_for_trainer):
+            with patch.object(self._trainer, "_save_checkpoint", self._save_for_trainer):
                 yield
             for marker in self._output.glob(f"{_MARKER}*"):  # Killed processes leave theirs.
                 marker.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import functools
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 from ringlet._api import join
 from ringlet._collectives.compression import Compression
@@ -9,7 +10,6 @@ from ringlet._settings import Settings
 from ringlet._training.arguments import twin
 from ringlet._training.averaging.ladder import AUTO
 from ringlet.transformers._folder import find
-from ringlet.transformers._patch import patched
 from ringlet.transformers._run import Run
 from ringlet.transformers._support import check_settings, check_versions
 
@@ -83,7 +83,7 @@ def _train(
         shared = True
         return run.finalize()
 
-    with patched(trainer, "_inner_training_loop", training_loop):
+    with patch.object(trainer, "_inner_training_loop", training_loop):
         output = own_train(*args, **keywords)
     if not shared:
         raise RuntimeError(

@@ -4,12 +4,12 @@ import copy
 import numbers
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 from transformers import TrainerControl
 
 from ringlet._api import Group
 from ringlet.transformers._gather import gather
-from ringlet.transformers._patch import patched
 
 _FLAGS = ("should_training_stop", "should_epoch_stop", "should_log", "should_evaluate", "should_save")
 _SHARED = ("on_step_end", "on_epoch_end", "on_log", "on_evaluate", "on_save")
@@ -34,9 +34,9 @@ class Events:
             trainer.args, trainer.state, trainer.control
         )
 
-    def shared(self) -> AbstractContextManager[None]:
+    def shared(self) -> AbstractContextManager[object]:
         """For a stretch in which all members raise the same events."""
-        return patched(self._trainer.callback_handler, "call_event", self._share)
+        return patch.object(self._trainer.callback_handler, "call_event", self._share)
 
     def clear_requests(self) -> None:
         for flag in _FLAGS:
@@ -49,7 +49,7 @@ class Events:
         elif event == "on_log":
             together = self._share_log(details["logs"], state.log_history)
         # What a callback logs or evaluates by itself is this machine's own, as others may lack the callback.
-        with patched(self._trainer.callback_handler, "call_event", self._call_callbacks):
+        with patch.object(self._trainer.callback_handler, "call_event", self._call_callbacks):
             control = self._call_callbacks(event, args, state, control, **details)
         if together:
             mine = [flag for flag in _FLAGS if getattr(control, flag)]

@@ -1,15 +1,15 @@
 """One optimiser step: this member's batches through the Trainer's `training_step`, then the group's mean."""
 
-import contextlib
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from ringlet._training.trainer_messages import Work
 from ringlet.torch import Averager
 from ringlet.transformers._data import Share
-from ringlet.transformers._patch import patched
 from ringlet.transformers._support import overriders
 
 # The weight of a member with nothing to learn from. It is not 0, since a step may be left with only such
@@ -66,7 +66,7 @@ class Gradients:
             last = number == len(batches)
             trainer.accelerator.gradient_state._set_sync_gradients(last)
             overlap = last and self._overlap
-            with patched(trainer.accelerator, "backward", backward) if overlap else contextlib.nullcontext():
+            with patch.object(trainer.accelerator, "backward", backward) if overlap else nullcontext():
                 self._accumulate(batch, items, totals)
             if not last:
                 trainer.control = trainer.callback_handler.on_substep_end(

@@ -4,6 +4,7 @@ import logging
 import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 from ringlet._api import Group, loop_on_store
 from ringlet._collectives.compression import Compression
@@ -23,7 +24,6 @@ from ringlet.transformers._folder import Folder
 from ringlet.transformers._gather import gather, name_of, own_id
 from ringlet.transformers._gradients import Gradients
 from ringlet.transformers._meeting import Meetings
-from ringlet.transformers._patch import patched
 from ringlet.transformers._progress import ENDLESS, DataProgress
 from ringlet.transformers._schedule import RateSchedule
 from ringlet.transformers._state import Counters, loop_state
@@ -114,10 +114,10 @@ class Run:
             * state.max_steps
             / max(state.global_step - trainer._initial_global_step, 1)
         )
-        with patched(trainer, "_load_best_model", lambda: None):  # The last step has done so.
+        with patch.object(trainer, "_load_best_model", lambda: None):  # The last step has done so.
             return trainer._finalize_training(None, examples, self._meetings.start_time)
 
-    def _synchronizing(self, method: str) -> AbstractContextManager[None]:
+    def _synchronizing(self, method: str) -> AbstractContextManager[object]:
         """All members call this method of Trainer at the same step, and must have the same weights in it."""
         if (auto := self._auto) is None:
             return nullcontext()
@@ -127,7 +127,7 @@ class Run:
             auto.synchronize()
             return original(*arguments, **keywords)
 
-        return patched(self._trainer, method, synchronized)
+        return patch.object(self._trainer, method, synchronized)
 
     def _step(self) -> None:
         trainer, progress = self._trainer, self._progress

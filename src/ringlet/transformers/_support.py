@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed
 import transformers
 
-from ringlet._extras import how_to_install
+from ringlet._extras import how_to_install, lacking
 
 log = logging.getLogger("ringlet")
 
@@ -26,6 +26,10 @@ def check_versions() -> None:
             f"ringlet.transformers needs transformers {tested}, and this is {found}. "
             + how_to_install("transformers")
         )
+    # The loop replaces these, or looks for them in subclasses. It may not come to one for hours.
+    for name in "_inner_training_loop", "_run_epoch", "_evaluate", "_save_checkpoint", "_load_best_model":
+        if not hasattr(transformers.Trainer, name):
+            raise lacking("transformers", f"Trainer.{name}")
     if release > NEWEST:
         log.warning("ringlet.transformers is tested with transformers %s, and this is %s", tested, found)
 

@@ -89,6 +89,7 @@ def create_group(options: Any, backend_options: object) -> ProcessGroupRinglet:
         raise unsupported("pg_options. Use the RINGLET_* variables")
     store, timeout, world = options.store, options.timeout, dist.group.WORLD
     patches.apply(patches.BACKEND)
+    patches.check()
     solo.watch()
     if isinstance(world, ProcessGroupRinglet):
         return world.subgroup(options.group_id, options.global_ranks_in_group, store, timeout)

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import rendezvous
 
-import _ringlet_torch_patches as patches
 from ringlet._launch import obstacles, takeover
 from ringlet._text import printable
 from ringlet.torch._backend import startup
@@ -20,6 +19,10 @@ Original = Callable[..., Any]
 
 # torch's stand-ins for tracing and for tests, which have no traffic.
 _PRETENDERS = ("fake", "threaded")
+
+
+def unchanged(original: Original, *arguments: Any, **keywords: Any) -> Any:
+    return original(*arguments, **keywords)
 
 
 def meet_on_ringlet(
@@ -41,7 +44,6 @@ def create_on_ringlet(
     **options: Any,
 ) -> Any:
     """Every group is made here, whether by `init_process_group`, `new_group` or a device mesh."""
-    patches.apply({})
     if backend in _PRETENDERS:
         return original(size, rank, ranks, backend, store, *arguments, **options)
     if not dist.is_initialized() and not startup.is_fresh(store):
