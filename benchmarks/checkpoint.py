@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import harness
 from ringlet._checkpoints.checkpoints import Checkpoints
+from ringlet._checkpoints.file import Label
 from ringlet._state.state import State
 
 _RUN = {"group": "g", "epoch": 1, "run": "benchmark"}
@@ -62,12 +63,12 @@ def _saves(state, directory, rounds):
     copies, checkpoints = [], Checkpoints(directory)
     # The first save has to fault its memory in, and so does the first copy. Later ones use theirs again.
     first_copy = _timed(lambda: copies.extend(array.copy() for array in arrays))
-    first = _timed(lambda: checkpoints.save(state, step=1, **_RUN))
+    first = _timed(lambda: checkpoints.save(state, Label(1, **_RUN)))
     written = _timed(checkpoints.wait)
     stalls, ratios = [], []
     for step in range(2, 2 + rounds):
         copy = _timed(lambda: list(map(np.copyto, copies, arrays)))
-        stalls.append(_timed(lambda step=step: checkpoints.save(state, step=step, **_RUN)))
+        stalls.append(_timed(lambda step=step: checkpoints.save(state, Label(step, **_RUN))))
         ratios.append(stalls[-1] / copy)
         checkpoints.wait()
     checkpoints.close()
@@ -93,7 +94,7 @@ def _marks(label, state, train, directory, seconds):
     checkpoints, steps, marking = Checkpoints(directory), 0, 0.0
     start = time.perf_counter()
     while (now := time.perf_counter()) < start + seconds:
-        checkpoints.mark(state, steps, group="g", epoch=1)
+        checkpoints.mark(state, Label(steps, group="g", epoch=1))
         marking += time.perf_counter() - now
         train()
         steps += 1

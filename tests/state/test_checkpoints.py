@@ -12,13 +12,14 @@ import pytest
 from lab import needs_module
 from ringlet import RingletError
 from ringlet._checkpoints.checkpoints import Checkpoints
+from ringlet._checkpoints.file import Label
 from ringlet._state.state import State
 
 
 def save(checkpoints, step, group="g", epoch=1, run="r", loss=0.0):
     state = {"flag": np.ones(3, bool), "w": np.full(4, step), "note": "x", "loss": 0.0}
     wrapped, state["loss"] = State(state), loss
-    checkpoints.save(wrapped, step=step, group=group, epoch=epoch, run=run)
+    checkpoints.save(wrapped, Label(step, group=group, epoch=epoch, run=run))
 
 
 def resume(directory):
@@ -153,9 +154,10 @@ def test_a_write_that_the_kernel_refuses_keeps_the_previous_file(directory):
     program = """
 import resource, sys, numpy
 from ringlet._checkpoints.checkpoints import Checkpoints
+from ringlet._checkpoints.file import Label
 from ringlet._state.state import State
 resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-Checkpoints(sys.argv[1]).save(State({"w": numpy.ones(10_000)}), step=2, group="g", epoch=1)
+Checkpoints(sys.argv[1]).save(State({"w": numpy.ones(10_000)}), Label(2, group="g", epoch=1))
 """
     done = subprocess.run(
         [sys.executable, "-c", program, directory], capture_output=True, text=True, check=True
@@ -195,7 +197,7 @@ def test_the_safetensors_library_opens_a_checkpoint(directory):
     }
     awkward = {"__metadata__": np.ones(1), "model.bias": np.ones(2), "complex": np.ones(1, complex)}
     state = State({"model": model, **tensors, **awkward})
-    Checkpoints(directory).save(state, step=1, group="g", epoch=1)
+    Checkpoints(directory).save(state, Label(1, group="g", epoch=1))
     loaded = load_file(path_of(directory, 1))
     assert len(loaded) == 10
     for name, tensor in (tensors | {"model.weight": model.weight, "model.bias": model.bias}).items():

@@ -102,8 +102,8 @@ def interrupted(kind, directory, parts_done):
     state, checkpoints = State(mapping), Checkpoints(directory)
     for step in range(4):
         if step == 1:
-            checkpoints.save(state, step=1, background=False, **RUN)
-        checkpoints.mark(state, step, **RUN)
+            checkpoints.save(state, Label(1, **RUN), background=False)
+        checkpoints.mark(state, Label(step, **RUN))
         for part in parts[: parts_done if step == 3 else None]:
             part()
     step = checkpoints.rescue()
@@ -140,7 +140,7 @@ def test_sparse_writes_that_torch_does_not_count_are_not_taken_for_none(torch, d
     table = torch.zeros(20_000)
     state, checkpoints = State({"table": table}), Checkpoints(directory)
     for step in range(4):
-        checkpoints.mark(state, step, **RUN)
+        checkpoints.mark(state, Label(step, **RUN))
         table.data[7] += 1
     assert checkpoints.rescue() is None and not list(directory.iterdir())
 
@@ -148,7 +148,7 @@ def test_sparse_writes_that_torch_does_not_count_are_not_taken_for_none(torch, d
 def test_ctrl_c_in_the_middle_of_a_copy_keeps_the_step(directory, monkeypatch):
     weights = np.zeros(20_000)
     state, checkpoints = State({"w": weights}), Checkpoints(directory)
-    checkpoints.mark(state, 1, **RUN)
+    checkpoints.mark(state, Label(1, **RUN))
     weights += 1
 
     def half_a_copy(self, buffer):
@@ -157,7 +157,7 @@ def test_ctrl_c_in_the_middle_of_a_copy_keeps_the_step(directory, monkeypatch):
 
     monkeypatch.setattr(Savepoint, "copy", half_a_copy)
     with pytest.raises(KeyboardInterrupt):
-        checkpoints.mark(state, 2, **RUN)
+        checkpoints.mark(state, Label(2, **RUN))
     assert checkpoints.rescue() == checkpoints.rescue() == 2
     assert checkpoints.newest().entries == state.snapshot().entries
 
@@ -166,7 +166,7 @@ def test_a_state_that_cannot_be_read_between_checkpoints_only_costs_the_rescue(d
     mapping = {"x": 1}
     state, checkpoints = State(mapping), Checkpoints(directory)
     mapping["x"] = {1}
-    checkpoints.mark(state, 5, **RUN)
+    checkpoints.mark(state, Label(5, **RUN))
     assert checkpoints.rescue() is None and "state['x'] is of type set" in caplog.text
 
 

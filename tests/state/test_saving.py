@@ -13,6 +13,7 @@ from ringlet import Local, MismatchError
 from ringlet._checkpoints import file as checkpoint_file
 from ringlet._checkpoints import local_files, spare_memory
 from ringlet._checkpoints.checkpoints import Checkpoints
+from ringlet._checkpoints.file import Label
 from ringlet._state.state import State
 
 RUN = {"group": "g", "epoch": 1, "run": "r"}
@@ -36,11 +37,11 @@ def test_training_goes_on_during_a_write_and_does_not_reach_the_file(directory, 
     state, checkpoints = State(mapping), Checkpoints(directory)
     expected = state.snapshot()
     expected = expected.manifest, expected.entries
-    checkpoints.save(state, step=1, **RUN)
+    checkpoints.save(state, Label(1, **RUN))
     mapping["w"] += 1
     mapping["b"] += 1
     mapping["log"].append(2)
-    checkpoints.mark(state, 2, **RUN)
+    checkpoints.mark(state, Label(2, **RUN))
     assert not list(directory.glob("*.safetensors"))
     slow_disk.set()
     saved = checkpoints.newest()
@@ -49,16 +50,16 @@ def test_training_goes_on_during_a_write_and_does_not_reach_the_file(directory, 
 
 def test_without_spare_memory_the_file_is_written_before_training_goes_on(directory, slow_disk, monkeypatch):
     monkeypatch.setattr(spare_memory, "available", lambda: 40 << 20)
-    Checkpoints(directory).save(State({"w": np.ones(17 << 20, "B")}), step=1, **RUN)
+    Checkpoints(directory).save(State({"w": np.ones(17 << 20, "B")}), Label(1, **RUN))
     assert len(list(directory.glob("*.safetensors"))) == 1
 
 
 def test_an_error_in_the_background_is_raised_by_the_next_call(directory, monkeypatch):
     monkeypatch.setattr(checkpoint_file, "write", lambda *args, **keywords: 1 / 0)
     state, checkpoints = State({"w": np.ones(1 << 18)}), Checkpoints(directory)
-    checkpoints.save(state, step=1, **RUN)
+    checkpoints.save(state, Label(1, **RUN))
     with pytest.raises(ZeroDivisionError):
-        checkpoints.save(state, step=2, **RUN)
+        checkpoints.save(state, Label(2, **RUN))
     assert not list(directory.iterdir())
 
 
@@ -79,7 +80,7 @@ def adapted(torch, base, head=0):
 
 def test_a_file_without_frozen_weights_resumes_only_on_the_same_base(torch, directory):
     model, same, other = adapted(torch, 0), adapted(torch, 0, head=1), adapted(torch, 1, head=1)
-    Checkpoints(directory, save_frozen=False).save(State({"model": model}), step=1, **RUN)
+    Checkpoints(directory, save_frozen=False).save(State({"model": model}), Label(1, **RUN))
     saved = Checkpoints(directory).newest()
     assert set(load_file(saved.path)) == {"model.2.weight", "model.2.bias"}
     with pytest.raises(MismatchError, match=r"save_frozen=False.*state\['model'\]\['0.weight'\]"):
@@ -95,7 +96,7 @@ def test_a_default_file_has_every_name_that_torch_uses(torch, directory):
     model(torch.ones(512)).backward()
     optimizer.step()
     checkpoints = Checkpoints(directory)
-    checkpoints.save(State({"model": model, "optimizer": optimizer}), step=1, **RUN)
+    checkpoints.save(State({"model": model, "optimizer": optimizer}), Label(1, **RUN))
     expected = {f"model.{name}": value for name, value in model.state_dict().items()}
     for index, moments in optimizer.state_dict()["state"].items():
         expected[f"optimizer.state.{index}.momentum_buffer"] = moments["momentum_buffer"]
@@ -108,11 +109,11 @@ def test_a_weight_that_is_thawed_during_a_write_moves_the_checkpoint_to_the_next
 ):
     model = adapted(torch, 0)
     state, checkpoints = State({"model": model}), Checkpoints(directory)
-    checkpoints.save(state, step=1, **RUN)
+    checkpoints.save(state, Label(1, **RUN))
     model[0].weight.add_(1).requires_grad_()
     slow_disk.set()
     assert checkpoints.newest() is None
-    checkpoints.mark(state, 2, **RUN)
+    checkpoints.mark(state, Label(2, **RUN))
     saved = checkpoints.newest()
     assert saved.step == 2 and np.array_equal(load_file(saved.path)["model.1.weight"], model[0].weight.data)
 
@@ -122,7 +123,7 @@ def test_an_unseen_write_to_a_frozen_weight_does_not_spoil_the_file(torch, direc
     state, checkpoints = State({"model": model}), Checkpoints(directory)
     before = state.summary()
     model[0].weight.data[0, 1] = 7
-    checkpoints.save(state, step=1, **RUN)
+    checkpoints.save(state, Label(1, **RUN))
     assert load_file(checkpoints.newest().path)["model.0.weight"][0, 1] == 7 and state.summary() != before
 
 
@@ -143,7 +144,7 @@ class Member:
 
     def save(self, step, count):
         self.count.value = count
-        self.checkpoints.save(self.state, step=step, owner=self.act(), rank=self.rank, **RUN)
+        self.checkpoints.save(self.state, Label(step, owner=self.act(), rank=self.rank, **RUN))
 
     def resume(self, step, run="r"):
         self.checkpoints.load_local(self.state, step, self.act(), run=run, rank=self.rank)

@@ -2,9 +2,7 @@
 
 import logging
 import os
-import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures import wait as wait_for
 from functools import partial
@@ -13,13 +11,14 @@ from pathlib import Path
 from ringlet._checkpoints import file as checkpoint_file
 from ringlet._checkpoints.directory import Directory
 from ringlet._checkpoints.disk import replacing
-from ringlet._checkpoints.file import Label, Saved, shown
+from ringlet._checkpoints.file import Label, Saved
 from ringlet._checkpoints.local_files import LocalFiles, traits_of
 from ringlet._checkpoints.savepoints import Kept, Savepoints
-from ringlet._state.manifest import listed
+from ringlet._network.tasks import in_thread
 from ringlet._state.savepoint import Savepoint
 from ringlet._state.snapshot import Snapshot
 from ringlet._state.state import State
+from ringlet._text import listed, shown
 
 log = logging.getLogger("ringlet")
 
@@ -54,31 +53,19 @@ class Checkpoints:
         self._locals = LocalFiles(path / "ringlet-local")
         self._save_frozen, self._pid = save_frozen, os.getpid()
         self._savepoints = Savepoints()
-        self._writing: Future[object] | None = None
+        self._writing: Future[Path | None] | None = None
         self._on_disk: Label | None = None  # The last that was written, or found by `newest`.
         self._torn = self._spoilt = False
         self._marked: tuple[State, int] | None = None  # With the step in flight.
         self._loads = 0
         self._between_steps: Label | None = None  # Set while the live state is known to be whole.
 
-    def save(
-        self,
-        state: State,
-        *,
-        step: int,
-        group: str,
-        epoch: int,
-        run: str = "",
-        owner: str = "",
-        rank: int | None = None,
-        background: bool = True,
-    ) -> None:
-        """Store the state with which `step` begins, after any write that is still going on.
+    def save(self, state: State, label: Label, *, background: bool = True) -> None:
+        """Store the state with which the label's step begins, after any write that is still going on.
 
         If memory allows, it returns once the arrays that are not frozen have been copied.
         """
-        label = Label(step, group, epoch, run, owner, rank)
-        self._marked, self._between_steps = (state, step), label
+        self._marked, self._between_steps = (state, label.step), label
         self.wait()
         self._note_loads(state)
         self._torn = False
@@ -86,30 +73,22 @@ class Checkpoints:
         size = savepoint.nbytes(with_frozen=self._save_frozen)
         background = background and size >= _BACKGROUND_BYTES and not savepoint.is_tied_to_thread
         if background and self._savepoints.copy(savepoint, label):
-            self._start(partial(self._write, state, label, savepoint, *savepoint.snapshots()))
+            write = partial(self._write, state, label, savepoint, *savepoint.snapshots())
+            # No daemon, so a program that ends without `close` still finishes its checkpoint.
+            self._writing = in_thread(write, "ringlet-checkpoint", daemon=False)
         else:
             self._write(state, label, savepoint, *savepoint.snapshots())
         self._between_steps = None
 
-    def mark(
-        self,
-        state: State,
-        step: int,
-        *,
-        group: str,
-        epoch: int,
-        run: str = "",
-        owner: str = "",
-        rank: int | None = None,
-    ) -> None:
-        """Note that `step` begins with `state`, for `rescue`. In a fast loop it mostly reads the clock."""
-        self._marked, self._between_steps = (state, step), None
+    def mark(self, state: State, label: Label) -> None:
+        """Note that the label's step begins with `state`, for `rescue`. It mostly only reads the clock."""
+        self._marked, self._between_steps = (state, label.step), None
         if self._writing and self._writing.done():
             self.wait()
         if self._torn and not self._writing:
-            self.save(state, step=step, group=group, epoch=epoch, run=run, owner=owner, rank=rank)
+            self.save(state, label)
         elif state.loads != self._loads or time.perf_counter() >= self._savepoints.due:
-            self._between_steps = label = Label(step, group, epoch, run, owner, rank)
+            self._between_steps = label
             self._note_loads(state)
             self._savepoints.take(state, label, may_copy=not self._writing)
             self._between_steps = None
@@ -199,19 +178,6 @@ class Checkpoints:
     def _step_on_disk(self, label: Label) -> int:
         """How far the run of `label` can do without another checkpoint."""
         return self._on_disk.step if self._on_disk and self._on_disk.run == label.run else 0
-
-    def _start(self, write: Callable[[], object]) -> None:
-        future: Future[object] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(write())
-            except BaseException as error:
-                future.set_exception(error)
-
-        # No daemon, so a program that ends without `close` still finishes its checkpoint.
-        threading.Thread(target=run, name="ringlet-checkpoint", daemon=False).start()
-        self._writing = future
 
     def _write(
         self, state: State, label: Label, savepoint: Savepoint, shared: Snapshot, local: Snapshot | None

@@ -7,9 +7,10 @@ import re
 from pathlib import Path
 
 from ringlet._checkpoints.disk import matching
-from ringlet._checkpoints.file import Label, Saved, shown
+from ringlet._checkpoints.file import Label, Saved
 from ringlet._errors import RingletError
-from ringlet._state.manifest import NewerFormat, listed
+from ringlet._state.manifest import NewerFormat
+from ringlet._text import listed, shown
 
 log = logging.getLogger("ringlet")
 

@@ -18,12 +18,12 @@ from ringlet._dtypes import Array, dtype_name
 from ringlet._errors import MismatchError
 from ringlet._safetensors import DTYPES, MAX_HEADER_BYTES, lay_out, read_header, write_header
 from ringlet._state.capture import Leaf
-from ringlet._state.contents import Worst, new_digest, worst_in
-from ringlet._state.manifest import NewerFormat, decode, entry_name, listed, notes_in
+from ringlet._state.contents import Worst, worst_in
+from ringlet._state.manifest import NewerFormat, decode, entry_name, notes_in
 from ringlet._state.snapshot import Snapshot
 from ringlet._state.state import State
-from ringlet._text import printable
-from ringlet._transfer.entry import Entry
+from ringlet._text import listed, printable, shown
+from ringlet._transfer.entry import Entry, new_digest
 
 FORMAT = 2
 _BLOCK = 1 << 20
@@ -50,10 +50,6 @@ class _Index(msgspec.Struct):
     nbytes: int
     non_finite: list[str]
     traits: list[str]
-
-
-def shown(path: Path) -> str:
-    return printable(str(path), 1000)
 
 
 def write(

@@ -20,11 +20,12 @@ from pathlib import Path
 
 from ringlet._checkpoints import file as checkpoint_file
 from ringlet._checkpoints.disk import matching, replacing
-from ringlet._checkpoints.file import Label, Saved, shown
+from ringlet._checkpoints.file import Label, Saved
 from ringlet._errors import MismatchError, RingletError
-from ringlet._state.manifest import Keys, NewerFormat, dotted, listed
+from ringlet._state.manifest import Keys, NewerFormat, dotted
 from ringlet._state.snapshot import Snapshot
 from ringlet._state.state import State
+from ringlet._text import listed, shown
 
 log = logging.getLogger("ringlet")
 

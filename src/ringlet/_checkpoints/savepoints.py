@@ -14,10 +14,10 @@ from ringlet._arrays.adapter import Guard
 from ringlet._checkpoints.file import Label
 from ringlet._checkpoints.spare_memory import SpareMemory
 from ringlet._state.capture import Capture
-from ringlet._state.manifest import Keys, listed
+from ringlet._state.manifest import Keys
 from ringlet._state.savepoint import Savepoint
 from ringlet._state.state import State
-from ringlet._text import printable
+from ringlet._text import listed, printable
 
 # The part of the time that each kind may take.
 LIGHT_SHARE = 0.01

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
+from ringlet._checkpoints.file import Label
 from ringlet._state.state import State
 
 
@@ -33,30 +34,9 @@ class Store(Protocol):
 
     def load_local(self, state: State, step: int, owner: str, *, run: str, rank: int | None) -> object: ...
 
-    def mark(
-        self,
-        state: State,
-        step: int,
-        *,
-        group: str,
-        epoch: int,
-        run: str,
-        owner: str,
-        rank: int | None = None,
-    ) -> None: ...
+    def mark(self, state: State, label: Label) -> None: ...
 
-    def save(
-        self,
-        state: State,
-        *,
-        step: int,
-        group: str,
-        epoch: int,
-        run: str,
-        owner: str,
-        rank: int | None,
-        background: bool,
-    ) -> None: ...
+    def save(self, state: State, label: Label, *, background: bool) -> None: ...
 
     def forget(self) -> None: ...
 

@@ -17,7 +17,7 @@ from ringlet._network.pairing.client import PairingClient
 from ringlet._network.pairing.server import PairingServer
 from ringlet._network.security import cluster_key
 from ringlet._network.security.cluster_key import ClusterKey
-from ringlet._network.security.home import shown
+from ringlet._text import shown
 
 OFFER_SECONDS = 300.0
 FETCH_SECONDS = 20.0

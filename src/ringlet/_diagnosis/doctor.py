@@ -13,10 +13,10 @@ from ringlet._network import platform
 from ringlet._network.interfaces import local_addresses
 from ringlet._network.security import aead, cluster_key
 from ringlet._network.security.cluster_key import ClusterKey
-from ringlet._network.security.home import shown
 from ringlet._network.security.identity import own_identity
 from ringlet._network.transport.node_info import PROTOCOL_VERSION
 from ringlet._settings import Settings
+from ringlet._text import shown
 from ringlet._version import RELEASE
 
 TIMEOUT = 30.0

@@ -22,7 +22,6 @@ from ringlet._network.transport.transport import Connection
 from ringlet._node.node import News, Node, NodeOptions, PeerChange
 from ringlet._settings import Settings
 from ringlet._telemetry.monitor import Monitor, Outlets
-from ringlet._telemetry.report import Activity
 from ringlet._telemetry.stats import Stats
 from ringlet._text import printable
 from ringlet._topology.cluster import ClusterTopology
@@ -79,7 +78,7 @@ class Engine:
         self.tracker = TopologyTracker(
             node, lambda: [(runner.membership, links.connections()) for runner, links in self._links.items()]
         )
-        self.monitor = Monitor(node, self.stats, self.tracker, self.activity, outlets)
+        self.monitor = Monitor(node, self.stats, self.tracker, self.laggards, outlets)
         node.connector.serve(ConnectionKind.RESULT, self._send_result)
         stall_detector.serve(node, lambda group: x.stall_detector if (x := self._links_of(group)) else None)
         node.listeners.append(self._note)
@@ -88,12 +87,12 @@ class Engine:
         """What is known now."""
         return self.node.call(self.tracker.snapshot)
 
-    def activity(self, membership: GroupHandle | None = None) -> Activity:
-        """What the group, or else this subgroup of it, is waiting in."""
+    def laggards(self, membership: GroupHandle | None = None) -> list[str]:
+        """The members that have not made the call that the group, or else this subgroup, is waiting in."""
         with self.node.lock:
             membership = membership or self.node.membership()
             links = membership and self._links_of(membership.view.group)
-            return Activity(links.runner.label(), links.stall_detector.laggards()) if links else Activity()
+            return links.stall_detector.laggards() if links else []
 
     def add_runner(self, membership: GroupHandle) -> Runner:
         links = DataLinks(self.node, membership, self._pool, self.tracker, self.stats)

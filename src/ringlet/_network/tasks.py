@@ -1,10 +1,10 @@
 """Background work on a node's event loop."""
 
 import asyncio
-import concurrent.futures
 import logging
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 log = logging.getLogger("ringlet")
@@ -63,9 +63,9 @@ class Tasks:
             await asyncio.wait(self._running)
 
 
-def in_thread(work: Callable[[], T], name: str = "ringlet-waiter") -> concurrent.futures.Future[T]:
+def in_thread(work: Callable[[], T], name: str = "ringlet-waiter", *, daemon: bool = True) -> Future[T]:
     """Not the loop's executor: that may be the host program's, and its threads are waited for at exit."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -74,5 +74,5 @@ def in_thread(work: Callable[[], T], name: str = "ringlet-waiter") -> concurrent
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name=name, daemon=True).start()
+    threading.Thread(target=run, name=name, daemon=daemon).start()
     return future

@@ -50,7 +50,6 @@ class NodeOptions:
     control_port: int = CONTROL_PORT
     data_port: int = DATA_PORT
     profile: NodeProfile | None = None
-    identity: NodeIdentity | None = None
     mdns: bool = True
     # For a fixed group of one, which needs neither a network nor keys.
     offline: bool = False
@@ -62,7 +61,7 @@ class NodeOptions:
 
 @dataclass(frozen=True)
 class PeerChange:
-    kind: str  # discovered, connected, disconnected or expired
+    kind: str  # connected, disconnected or expired
     peer: Peer
 
 
@@ -91,8 +90,7 @@ class Node(Driver):
         self.invitation = "Start the same program on the other machines"
         key = ClusterKey.generate() if options.offline else ClusterKey.load(settings.open)
         self.fingerprint_key = key.derive(b"ringlet fingerprint")
-        load_identity = NodeIdentity.ephemeral if options.offline else own_identity
-        identity = options.identity or load_identity()
+        identity = NodeIdentity.ephemeral() if options.offline else own_identity()
         info = NodeInfo.new(identity.peer_id, settings.name, options.profile or NodeProfile.detect())
         self.transport = Transport(info, Credentials(identity, key), settings.interface)
         silence, stall = settings.silence_timeout, settings.stall_timeout
@@ -249,9 +247,6 @@ class Node(Driver):
         self.event(self._core.receive, member, message)
 
     # What the mesh reports.
-
-    def discovered(self, peer: Peer) -> None:
-        self._tell(PeerChange("discovered", peer))
 
     def link_up(self, member: str) -> None:
         self.event(self._core.link_up, member)

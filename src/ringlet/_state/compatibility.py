@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ringlet._arrays.frameworks import is_imported
-from ringlet._state.manifest import ArrayNote, Keys, SavedObject, entry_name, listed, notes_in, walk
-from ringlet._text import printable
+from ringlet._state.manifest import ArrayNote, Keys, SavedObject, entry_name, notes_in, walk
+from ringlet._text import listed, printable
 
 _OBJECT = "an object with a state_dict"
 _PLAIN = "no array or object itself"

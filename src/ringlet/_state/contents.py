@@ -1,7 +1,6 @@
 """What is in a state's arrays: their digests, whether they are finite, and which are still frozen."""
 
 import enum
-import hashlib
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from ringlet._arrays.adapter import Guard
 from ringlet._dtypes import Array, dtype_name
 from ringlet._state.capture import Leaf
 from ringlet._state.manifest import Keys
+from ringlet._transfer import entry_digest
 
 _BLOCK = 1 << 18
 _SCRUBBED_BYTES = 4 << 20
@@ -45,11 +45,6 @@ def worst_in(data: Array, dtype: np.dtype[Any]) -> Worst:
     return Worst((largest >= infinity) + (largest > infinity))
 
 
-def new_digest(kind: str) -> "hashlib._Hash":
-    """An entry's digest is SHA-256 of its type and shape, as in `float32[2, 3]`, and then its bytes."""
-    return hashlib.sha256(kind.encode())
-
-
 @dataclass
 class Findings:
     """What has been worked out about an array's values, for as long as they stay the same."""
@@ -60,9 +55,7 @@ class Findings:
 
     def digest_of(self, leaf: Leaf) -> bytes:
         if self.digest is None:
-            digest = new_digest(str(leaf))
-            digest.update(leaf.read().data)
-            self.digest = digest.digest()
+            self.digest = entry_digest(str(leaf), leaf.read().data)
         return self.digest
 
     def worst_of(self, leaf: Leaf) -> Worst:

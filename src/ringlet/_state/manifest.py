@@ -9,7 +9,7 @@ import base64
 import functools
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -24,7 +24,6 @@ VERSION = 2
 MAX_MANIFEST_BYTES = 32 << 20
 MAX_STATE_BYTES = 1 << 40
 _MAX_DIMENSIONS = 32
-_SHOWN = 5
 
 Keys = tuple[Any, ...]
 
@@ -261,12 +260,6 @@ def entry_name(keys: Keys) -> str:
 def dotted(keys: Keys) -> str:
     """The name of an entry as frameworks write it, such as `model.0.weight`."""
     return ".".join([key if type(key) is str else _key_text(key) for key in keys])
-
-
-def listed(names: Sequence[str]) -> str:
-    """The first few of `names`, for a message."""
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(map(printable, names[:_SHOWN])) + more
 
 
 def _key_text(key: object) -> str:

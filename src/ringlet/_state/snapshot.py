@@ -62,6 +62,9 @@ class Snapshot:
     def nbytes(self) -> int:
         return sum(group[0].nbytes for group in self.groups.values())
 
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.manifest + b"".join(entry.digest for entry in self.entries)).digest()
+
     def read(self, entry: Entry) -> Array:
         """The entry's bytes: a view, unless it is on a GPU or not contiguous. KeyError if it is unknown."""
         return self.groups[entry.name][0].read()

@@ -51,7 +51,7 @@ class State:
         self._frozen = Frozen(capture.shared.leaves)
         self._finiteness = Finiteness(capture.shared, self._contents(capture))
         #: A digest of the `Local` values at the start, which tells members apart. Empty if there are none.
-        self.local_origin = _digest(Snapshot(capture.local)) if capture.locals else ""
+        self.local_origin = Snapshot(capture.local).digest().hex()[:16] if capture.locals else ""
         #: How many loads have begun.
         self.loads = 0
 
@@ -182,10 +182,6 @@ class State:
                 self._frozen.forget(leaf)
         if self._finiteness.placeholders:
             self.non_finite_in(capture.shared, self._contents(capture))
-
-
-def _digest(snapshot: Snapshot) -> str:
-    return hashlib.sha256(snapshot.manifest + b"".join(e.digest for e in snapshot.entries)).hexdigest()[:16]
 
 
 def _decoded(manifest: bytes, entries: list[Entry]) -> Decoded:

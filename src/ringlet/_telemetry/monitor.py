@@ -18,7 +18,7 @@ from ringlet._node.node import News, Node
 from ringlet._telemetry import queries
 from ringlet._telemetry.advice import Adviser
 from ringlet._telemetry.exporter import Exporter
-from ringlet._telemetry.report import Activity, Journal, Report, changes
+from ringlet._telemetry.report import Journal, Report, changes
 from ringlet._telemetry.stats import Stats
 from ringlet._telemetry.trace import Trace
 from ringlet._text import printable
@@ -53,17 +53,17 @@ class Outlets:
 
 
 class Monitor:
-    """Owns the trace file and the servers that answer questions. `activity` runs on the node's thread."""
+    """Owns the trace file and the servers that answer questions. `laggards` runs on the node's thread."""
 
     def __init__(
         self,
         node: Node,
         stats: Stats,
         tracker: TopologyTracker,
-        activity: Callable[[], Activity],
+        laggards: Callable[[], list[str]],
         outlets: Outlets,
     ) -> None:
-        self._node, self._stats, self._tracker, self._activity = node, stats, tracker, activity
+        self._node, self._stats, self._tracker, self._laggards = node, stats, tracker, laggards
         self._outlets = outlets
         self._journal = Journal(node)
         self._adviser = Adviser(node, stats)
@@ -122,7 +122,7 @@ class Monitor:
     def _report(self) -> Report:
         with self._node.lock:
             topology, metrics = self._tracker.snapshot(), self._stats.snapshot()
-            return self._journal.report(self._activity(), topology, metrics, self._adviser.load)
+            return self._journal.report(self._laggards(), topology, metrics, self._adviser.load)
 
     def _describe(self) -> queries.Description:
         return queries.Description(self._report(), [peer.contact for peer in self._node.mesh.linked()])

@@ -2,8 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from msgspec import field
 
@@ -46,8 +44,7 @@ class Report(Packed, frozen=True):
     links: tuple[Link, ...] = ()
     step: int | None = None
     steps_per_second: float | None = None
-    # The operation in progress, and the members that hold it up, each with what is known of why.
-    operation: str = ""
+    # The members that hold up the operation in progress, each with what is known of why.
     waiting_for: dict[str, str] = field(default_factory=dict)
     # The entries of `peers` that gave no answer, and why.
     unanswered: dict[str, str] = field(default_factory=dict)
@@ -56,13 +53,6 @@ class Report(Packed, frozen=True):
     load: Load = Load()
     # The part of a model that it trains, in words.
     stage: str = ""
-
-
-class Activity(NamedTuple):
-    """The operation in progress, such as `barrier #7`, and the members that have not made that call."""
-
-    operation: str = ""
-    laggards: Sequence[str] = ()
 
 
 class Journal:
@@ -83,7 +73,7 @@ class Journal:
             self._steps.clear()
         self._steps.append((time.monotonic(), index))
 
-    def report(self, activity: Activity, topology: ClusterTopology, metrics: Metrics, load: Load) -> Report:
+    def report(self, laggards: list[str], topology: ClusterTopology, metrics: Metrics, load: Load) -> Report:
         """On the node's thread."""
         membership, now = self._node.membership(), time.monotonic()
         ring = tuple(topology.nodes.index(member) for member in topology.ring_order())
@@ -99,8 +89,7 @@ class Journal:
             links=tuple(link for link in topology.links if frozenset(link.ends) in hops),
             step=steps[-1][1] if steps else None,
             steps_per_second=_rate(steps, now),
-            operation=activity.operation,
-            waiting_for=self._waiting_for(activity),
+            waiting_for=self._waiting_for(laggards),
             unanswered={str(entry): why for entry, why in self._node.finder.unanswered.items() if why},
             events=tuple(Event(now - then, text) for then, text in self._events),
             metrics=metrics,
@@ -113,9 +102,9 @@ class Journal:
             return "waiting"
         return "paused" if membership.parked is not None else "recovering" if membership.frozen else "running"
 
-    def _waiting_for(self, activity: Activity) -> dict[str, str]:
+    def _waiting_for(self, laggards: list[str]) -> dict[str, str]:
         membership = self._node.membership()
-        late = dict.fromkeys(activity.laggards, "has not made the call yet")
+        late = dict.fromkeys(laggards, "has not made the call yet")
         for member in membership.others if membership else ():
             if not (health := self._node.health(member)).up or health.quiet_for >= 1:
                 late[member] = health.trouble

@@ -5,18 +5,14 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from msgspec.msgpack import encode
+
 from ringlet._network.security.records import BadRecord
 from ringlet._network.transport.paths import choose_now
 from ringlet._network.transport.stream import RECORD_SIZE, Stream
 from ringlet._node.node import Node
 from ringlet._transfer.entry import Entry, Sink
-from ringlet._transfer.messages import (
-    DownloadRequest,
-    Listing,
-    receive_document,
-    receive_length,
-    send_document,
-)
+from ringlet._transfer.messages import MAX_DOCUMENT_BYTES, DownloadRequest, Listing
 from ringlet._wire import ConnectionKind
 
 log = logging.getLogger("ringlet")
@@ -45,8 +41,8 @@ class Download:
         """The source's manifest and entries."""
 
         async def ask(stream: Stream) -> Listing:
-            await send_document(stream, DownloadRequest(None))
-            return await receive_document(stream, Listing)
+            await stream.send_sized(encode(DownloadRequest(None)))
+            return await stream.receive_sized(Listing, MAX_DOCUMENT_BYTES)
 
         listing = self._run(ask)
         return listing.manifest, listing.entries
@@ -69,11 +65,10 @@ class Download:
 
         async def ask(stream: Stream) -> None:
             entries, buffer = lacking(), memoryview(bytearray(RECORD_SIZE))
-            await send_document(
-                stream, DownloadRequest([(entry.digest, sink.received(entry)) for entry in entries])
-            )
+            request = DownloadRequest([(entry.digest, sink.received(entry)) for entry in entries])
+            await stream.send_sized(encode(request))
             for entry in entries:
-                if (length := await receive_length(stream)) != entry.nbytes - sink.received(entry):
+                if (length := await stream.receive_length()) != entry.nbytes - sink.received(entry):
                     raise BadRecord(f"{entry.name!r} does not have the size that it is listed with")
                 for start in range(0, length, RECORD_SIZE):
                     await stream.receive_into(piece := buffer[: length - start])

@@ -22,9 +22,13 @@ class Entry(Packed, frozen=True):
         return self.name, *self.aliases
 
 
+def new_digest(kind: str) -> "hashlib._Hash":
+    """An entry's digest is SHA-256 of its `kind`, and then of its bytes."""
+    return hashlib.sha256(kind.encode())
+
+
 def entry_digest(kind: str, data: Any) -> bytes:
-    """SHA-256 of `kind`, and then of the contiguous buffer `data`."""
-    digest = hashlib.sha256(kind.encode())
+    digest = new_digest(kind)
     digest.update(data)
     return digest.digest()
 

@@ -9,12 +9,13 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
+from msgspec.msgpack import encode
 
 from ringlet._network.transport.stream import Stream
 from ringlet._network.transport.transport import Connection
 from ringlet._node.node import Node
 from ringlet._transfer.entry import Source
-from ringlet._transfer.messages import DownloadRequest, Listing, receive_document, send_bytes, send_document
+from ringlet._transfer.messages import MAX_DOCUMENT_BYTES, DownloadRequest, Listing
 from ringlet._wire import ConnectionKind
 
 log = logging.getLogger("ringlet")
@@ -63,13 +64,13 @@ class TransferServer:
         # A receiver gives up on silence itself, and may be slow to read while its disk is busy.
         with Stream(connection.session, settings.stall_timeout) as stream, contextlib.suppress(OSError):
             try:
-                wanted = (await receive_document(stream, DownloadRequest)).wanted
+                wanted = (await stream.receive_sized(DownloadRequest, MAX_DOCUMENT_BYTES)).wanted
                 async with asyncio.timeout(settings.silence_timeout):  # It may ask a moment too soon.
                     while (source := self._sources.get(key)) is None:
                         await asyncio.sleep(0.005)
                 entries = await prepare(lambda: list(source.entries))
                 if wanted is None:
-                    return await send_document(stream, Listing(source.manifest, entries))
+                    return await stream.send_sized(encode(Listing(source.manifest, entries)))
                 by_digest = {entry.digest: entry for entry in entries}
                 if not all(digest in by_digest for digest, _ in wanted):
                     return
@@ -79,6 +80,6 @@ class TransferServer:
                     if self._sources.get(key) is not source:
                         return
                     data = await prepare(partial(source.read, by_digest[digest]))
-                    await send_bytes(stream, np.frombuffer(data, np.uint8)[offset:].data)
+                    await stream.send_sized(np.frombuffer(data, np.uint8)[offset:].data)
             finally:
                 worker.shutdown(wait=False)

@@ -9,7 +9,7 @@ from typing import IO, Self
 
 from ringlet._errors import RingletError
 from ringlet._network.security.records import BadRecord
-from ringlet._transfer.entry import Entry
+from ringlet._transfer.entry import Entry, new_digest
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Spool:
     def append(self, entry: Entry, data: memoryview) -> None:
         """Raises `BadRecord`, and forgets the entry, if `data` completes it with the wrong digest."""
         if (slot := self._slots.get(entry.digest)) is None:
-            slot = self._slots[entry.digest] = _Slot(self._end, hashlib.sha256(entry.kind.encode()))
+            slot = self._slots[entry.digest] = _Slot(self._end, new_digest(entry.kind))
             self._end += entry.nbytes
         with self._at(slot.start + slot.received) as file:
             file.write(data)

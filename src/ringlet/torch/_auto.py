@@ -18,10 +18,10 @@ from ringlet._errors import RingletError
 from ringlet._group.collectives import dispatcher_of
 from ringlet._group.waiting import waited
 from ringlet._participant import Participant, participant_of
+from ringlet._text import listed
 from ringlet._training.arguments import integer
 from ringlet._training.averaging.chooser import Chooser
 from ringlet._training.averaging.ladder import LADDER, WITHOUT_ROUNDS, Rung, Traffic
-from ringlet._training.averaging.matching import listed
 from ringlet._training.averaging.streamed_rounds import StreamedRounds
 from ringlet._training.averaging.switch import Switch
 from ringlet.torch._apart import Apart

@@ -7,9 +7,9 @@ import torch
 
 from ringlet._collectives.compression import Compression
 from ringlet._group.collectives import Collectives
+from ringlet._text import listed
 from ringlet._training.averaging import outer
 from ringlet._training.averaging.diloco import Rounds
-from ringlet._training.averaging.matching import listed
 from ringlet.torch._averager import start_alike
 from ringlet.torch._names import parameter_names
 

@@ -14,18 +14,9 @@ from ringlet._api import Group
 from ringlet._checkpoints.file import Label
 from ringlet._checkpoints.savepoints import Savepoints
 from ringlet._errors import MismatchError
-from ringlet._state.manifest import listed
 from ringlet._state.state import State
-from ringlet.transformers._folder import (
-    BASE,
-    PROGRESS,
-    TRAINER_STATE,
-    VERSION,
-    Folder,
-    base_of,
-    numbered,
-    shown,
-)
+from ringlet._text import listed, shown
+from ringlet.transformers._folder import BASE, PROGRESS, TRAINER_STATE, VERSION, Folder, base_of, numbered
 from ringlet.transformers._gather import own_id
 from ringlet.transformers._progress import DataProgress
 from ringlet.transformers._state import MODEL, OPTIMIZER, Counters
@@ -97,8 +88,8 @@ class Checkpoints:
     def newest(self) -> Folder | None:
         return self._resumed
 
-    def mark(self, state: State, step: int, *, run: str = "", **_: object) -> None:
-        resumed = self._resumed
+    def mark(self, state: State, label: Label) -> None:
+        resumed, step, run = self._resumed, label.step, label.run
         if resumed and not resumed.closed and resumed.step > step and resumed.run not in ("", run):
             raise MismatchError(
                 f"{shown(resumed.path)} is of another run than the group's, which is at step {step} and "
@@ -109,7 +100,7 @@ class Checkpoints:
             self._written = self._written or resumed.step
         self._run, self._marked = run, True
         if self._wanted and time.perf_counter() >= self._savepoints.due:
-            self._savepoints.take(state, Label(step, "", 0, run, "", None), may_copy=True)
+            self._savepoints.take(state, label, may_copy=True)
 
     def forget(self) -> None:
         self._marked = False
@@ -138,7 +129,7 @@ class Checkpoints:
         self._marked = False
         self._savepoints.release()
 
-    def save(self, state: State, **_: object) -> None:
+    def save(self, state: State, label: Label, **_: object) -> None:
         """Trainer's callbacks decide when to save."""
 
     def load_local(self, state: State, step: int, owner: str, **_: object) -> None:

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ringlet._errors import MismatchError
-from ringlet._state.manifest import listed
 from ringlet._state.state import State
-from ringlet._text import printable
+from ringlet._text import listed, shown
 from ringlet.torch._auto import Auto
 from ringlet.transformers._progress import DataProgress
 from ringlet.transformers._state import MODEL, Counters
@@ -54,10 +53,6 @@ def base_of(state: State) -> dict[str, list[str]]:
         for entry in state.frozen().entries
         if entry.name.startswith(MODEL) and ".original_module." not in entry.name
     }
-
-
-def shown(path: Path) -> str:
-    return printable(str(path), 500)
 
 
 class Folder:

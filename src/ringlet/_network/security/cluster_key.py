@@ -19,14 +19,8 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from ringlet._errors import RingletError
-from ringlet._network.security.home import (
-    MAX_FILE_SIZE,
-    home,
-    read_or_create,
-    read_private,
-    shown,
-    write_private,
-)
+from ringlet._network.security.home import MAX_FILE_SIZE, home, read_or_create, read_private, write_private
+from ringlet._text import shown
 
 KEY_SIZE = 32
 _CHECKSUM_SIZE = 3  # 35 bytes are 56 base32 digits, with no padding

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ringlet._errors import RingletError
 from ringlet._network import platform
-from ringlet._text import printable
+from ringlet._text import shown
 
 MAX_FILE_SIZE = 4096
 
@@ -23,10 +23,6 @@ def home() -> Path:
         return Path(os.environ.get("RINGLET_HOME") or "~/.ringlet").expanduser()
     except RuntimeError:
         raise UnusableHome("this user has no home directory: set RINGLET_HOME to a private one") from None
-
-
-def shown(path: Path) -> str:
-    return printable(str(path), 1000)
 
 
 def read_private(path: Path) -> bytes | None:

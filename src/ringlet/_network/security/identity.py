@@ -7,7 +7,8 @@ from typing import Self
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from ringlet._errors import RingletError
-from ringlet._network.security.home import UnusableHome, home, read_or_create, shown
+from ringlet._network.security.home import UnusableHome, home, read_or_create
+from ringlet._text import shown
 
 log = logging.getLogger("ringlet")
 

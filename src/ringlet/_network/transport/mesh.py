@@ -47,9 +47,8 @@ class Topic(IntEnum):
 
 
 class Observer(Protocol):
-    """Hears what happens to peers. All but the first get a member id."""
+    """Hears what happens to peers."""
 
-    def discovered(self, peer: Peer) -> None: ...
     def link_up(self, member: str) -> None: ...
     def hung_up(self, member: str) -> None: ...
     def link_down(self, member: str, silent_for: float) -> None: ...
@@ -188,7 +187,6 @@ class Mesh:
                 return None
             self._forget(hint)
         peer = self.peers[contact.tag] = Peer(contact, self._loop.time())
-        self._observer.discovered(peer)
         return peer
 
     def _start_dialling(self, peer: Peer, delay: float) -> None:
@@ -407,7 +405,6 @@ class Mesh:
             peer.presumed_dead, peer.proven, peer.dialling = False, [], None
             peer.contact, peer.heard = contact_of(info), self._loop.time()
             self._observer.forgotten(info.id)
-            self._observer.discovered(peer)
             self._start_dialling(peer, 0.5)  # In case this connection comes to nothing.
 
     def _mark_dead(self, peer: Peer, how: str) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -12,17 +12,11 @@ from ringlet._network import platform
 from ringlet._network.security.aead import Bytes
 from ringlet._network.security.records import HEADER, BadRecord, decode, payload_length
 from ringlet._network.security.session import Session
+from ringlet._wire import Count
 
 RECORD_SIZE = 256 << 10
 
 T = TypeVar("T")
-
-
-def pieces(buffers: Iterable[memoryview]) -> Iterator[memoryview]:
-    """Flat byte buffers, cut into one piece for each record."""
-    for buffer in buffers:
-        for start in range(0, len(buffer), RECORD_SIZE):
-            yield buffer[start : start + RECORD_SIZE]
 
 
 class Stream:
@@ -36,8 +30,7 @@ class Stream:
     ) -> None:
         self._sock = session.sock
         self._sealer, self._opener = session.ciphers()
-        self.patience: float | None = patience
-        self._suspect = suspect
+        self._patience, self._suspect = patience, suspect
         self._sent = self._received = 0
         self._loop = asyncio.get_running_loop()
 
@@ -69,26 +62,41 @@ class Stream:
 
     async def receive_into(self, buffer: memoryview) -> None:
         """Take records until they have filled `buffer` exactly."""
-        while buffer:
-            buffer = buffer[await self.receive_some(buffer) :]
-
-    async def receive_some(self, buffer: memoryview) -> int:
-        """Take one record into the start of `buffer`, and return its length."""
 
         def place(size: int) -> memoryview:
             if not 0 < size <= len(buffer):
                 raise BadRecord(f"a record has {size} bytes where {len(buffer)} were due")
             return buffer[:size]
 
-        await asyncio.sleep(0)
-        return len(await self._receive(place))
+        while buffer:
+            await asyncio.sleep(0)
+            buffer = buffer[len(await self._receive(place)) :]
+
+    async def send_sized(self, data: Bytes) -> None:
+        """Flat bytes of any length: a record with that, and then the records that hold them."""
+        await self.send_value(len(data))
+        for start in range(0, len(data), RECORD_SIZE):
+            await self.send(memoryview(data)[start : start + RECORD_SIZE])
+
+    async def receive_length(self) -> int:
+        """A sender that is still hashing or reading says None now and then, to show that it is at work."""
+        length: int | None = None
+        while length is None:
+            length = await self.receive_value(Count | None)  # type: ignore[arg-type]
+        return length
+
+    async def receive_sized(self, kind: type[T], limit: int) -> T:
+        """The message that the peer has encoded and given to `send_sized`."""
+        if (length := await self.receive_length()) > limit:
+            raise BadRecord(f"a message has {length} bytes, which is over the limit")
+        await self.receive_into(data := memoryview(bytearray(length)))
+        message: T = decode(data, kind)
+        return message
 
     @contextlib.asynccontextmanager
     async def _while_moving(self) -> AsyncIterator[None]:
         """A slow link takes long to empty the kernel's buffer, during which no call here returns."""
-        if (patience := self.patience) is None:
-            yield
-            return
+        patience = self._patience
         interval = min(patience / 4, 0.5)
         timer: asyncio.TimerHandle
 

@@ -22,11 +22,11 @@ from ringlet._group.future import Future
 from ringlet._kernels.floats import FLOAT_SIZES
 from ringlet._numbers import real
 from ringlet._participant import Participant
-from ringlet._text import printable
+from ringlet._text import listed, printable
 from ringlet._training.arguments import check_group, integer, twin
 from ringlet._training.averaging import outer
 from ringlet._training.averaging.loss_costs import warn_of_outer_step
-from ringlet._training.averaging.matching import kinds, listed, match
+from ringlet._training.averaging.matching import kinds, match
 from ringlet._training.averaging.opening_broadcast import digest
 
 T = TypeVar("T")

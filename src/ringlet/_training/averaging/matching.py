@@ -15,12 +15,11 @@ from ringlet._arrays.frameworks import adapter_for
 from ringlet._dtypes import dtype_name
 from ringlet._errors import MismatchError
 from ringlet._group.collectives import Collectives, dispatcher_of
-from ringlet._text import printable
+from ringlet._text import listed, printable
 
 Table = dict[str, str]
 
 _SAME_MODEL = "Build the model in the same way on every machine."
-_SHOWN = 3
 
 
 def kinds(arrays: Mapping[str, Any]) -> Table:
@@ -74,8 +73,3 @@ def _difference(mine: Table, theirs: Table, there: str) -> str:
     return (
         f"{printable(first)} is {printable(mine[first])} here and {printable(theirs[first])} on {there}{also}"
     )
-
-
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(map(printable, names[:_SHOWN])) + more

@@ -3,15 +3,13 @@
 import logging
 
 from ringlet._state.summary import Summary, drifted
-from ringlet._text import printable
+from ringlet._text import NAMES_SHOWN, listed
 from ringlet._training.loop.agreement import Agreement
 from ringlet._training.loop.phases import Phase
 from ringlet._training.loop.ports import Peers, Replica
 from ringlet._wire import Count, Packed
 
 log = logging.getLogger("ringlet")
-
-NAMES_SHOWN = 5
 
 
 class Checkup(Packed, frozen=True):
@@ -32,11 +30,6 @@ def healthiest(summaries: dict[str, Summary]) -> str:
         return not own.non_finite, sum(not drifted(own, other) for other in summaries.values())
 
     return max(summaries, key=merit)
-
-
-def _listed(names: list[str], count: int) -> str:
-    shown = ", ".join(printable(name) for name in names[:NAMES_SHOWN])
-    return f"{shown} and {count - NAMES_SHOWN} more" if count > NAMES_SHOWN else shown
 
 
 class DamageChecks:
@@ -92,7 +85,7 @@ class DamageChecks:
                 advice = "" if summaries[member].non_finite else ". Put what should differ in ringlet.Local"
                 log.warning(
                     "by step %d the state of %s %s, in %s; it now has %s's%s",
-                    *(step + 1, self._node.name(member), what, _listed(differing, len(differing))),
+                    *(step + 1, self._node.name(member), what, listed(differing)),
                     *(self._node.name(source), advice),
                 )
         self._judge(step, {m: checkup for m, checkup in checkups.items() if checkups[source].count})
@@ -116,7 +109,7 @@ class DamageChecks:
         log.warning(
             "after step %d no member's state is finite, in %s. %s. The last finite checkpoint, if there is "
             "one, is kept, and a restart resumes from it",
-            *(step, _listed(damaged.non_finite, damaged.count), origin),
+            *(step, listed(damaged.non_finite, damaged.count), origin),
         )
 
 

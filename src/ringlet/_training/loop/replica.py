@@ -1,6 +1,5 @@
 """The loop's `Replica` in a real process: the user's state, with its transfers and checkpoints."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from ringlet._checkpoints.file import Label
 from ringlet._checkpoints.store import Store, Stored
 from ringlet._errors import MismatchError
 from ringlet._group.engine import Engine
@@ -88,15 +88,14 @@ class LiveReplica:
     def reach(self, step: int, view: View) -> None:
         self._step = step
         if self._checkpoints:
-            self._checkpoints.mark(self._state, step, **self._label(view))
+            self._checkpoints.mark(self._state, self._label(step, view))
 
     def spoil(self) -> None:
         if self._checkpoints:
             self._checkpoints.forget()
 
     def digest(self) -> bytes:
-        snapshot = self._state.snapshot()
-        return hashlib.sha256(snapshot.manifest + b"".join(e.digest for e in snapshot.entries)).digest()
+        return self._state.snapshot().digest()
 
     def summary(self) -> Summary:
         return self._state.summary()
@@ -139,7 +138,7 @@ class LiveReplica:
 
     def settle(self, view: View) -> None:
         if self._checkpoints and self._frozen is None:
-            rank = self._label(view)["rank"]
+            rank = self._label(self._step, view).rank
             self._checkpoints.load_local(self._state, self._step, self._owner, run=self._run, rank=rank)
         if self._saved:
             self._saved.close()
@@ -150,7 +149,7 @@ class LiveReplica:
 
     def save(self, step: int, view: View, *, last: bool) -> None:
         assert self._checkpoints is not None
-        self._checkpoints.save(self._state, step=step, background=not last, **self._label(view))
+        self._checkpoints.save(self._state, self._label(step, view), background=not last)
 
     def rescue(self) -> None:
         if self._checkpoints:
@@ -180,9 +179,7 @@ class LiveReplica:
             self._state.load(cover.manifest, entries, self._spool.read_into)
         self.progress = cover.progress
         if self._checkpoints and self._run:  # This may be the only copy by the time that the donor dies.
-            self._checkpoints.mark(
-                self._state, self._step, group="", epoch=0, run=self._run, owner=self._owner
-            )
+            self._checkpoints.mark(self._state, Label(self._step, run=self._run, owner=self._owner))
 
     def fetch_frozen(self, donor: str) -> None:
         if self._state.frozen().entries:  # Hashing them now keeps that out of the pause too.
@@ -192,12 +189,6 @@ class LiveReplica:
             with self._spool:
                 self._state.load_frozen(entries, self._spool.read_into)
 
-    def _label(self, view: View) -> dict[str, Any]:
+    def _label(self, step: int, view: View) -> Label:
         rank = view.members.index(self._node.id) if self._node.id in view.members else None
-        return {
-            "group": view.group,
-            "epoch": view.epoch,
-            "run": self._run,
-            "owner": self._owner,
-            "rank": rank,
-        }
+        return Label(step, view.group, view.epoch, self._run, self._owner, rank)

@@ -63,7 +63,7 @@ class Jobs:
             started, limit = self._running
             if time.monotonic() - started > limit:
                 others = list(runner.membership.others)
-                self.late = others if len(others) == 1 else list(engine.activity(runner.membership).laggards)
+                self.late = others if len(others) == 1 else engine.laggards(runner.membership)
                 late = engine.node.names(self.late) or "the other members"
                 runner.stop(f"timed out after {limit:g} s waiting for {late} ({as_gloo_says(limit)})")
             await asyncio.sleep(POLL)

@@ -6,7 +6,7 @@ ringlet's own groups never use it. It is there for torch's store barrier, and fo
 import contextlib
 import time
 from datetime import timedelta
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
 import msgspec
 import torch.distributed as dist
@@ -15,8 +15,7 @@ from torch._C._distributed_c10d import Store
 from ringlet._api import Group
 from ringlet._errors import RingletError
 from ringlet._group.collectives import dispatcher_of
-from ringlet._network.security.records import decode
-from ringlet._network.transport.stream import Stream, pieces
+from ringlet._network.transport.stream import Stream
 from ringlet._network.transport.transport import Connection
 from ringlet._text import printable
 from ringlet._wire import ConnectionKind, Packed
@@ -28,7 +27,6 @@ MAX_BYTES = 17 << 20
 LONGEST_PAUSE = 0.2
 
 Verb = Literal["set", "get", "add", "compare_set", "delete", "count", "check"]
-_Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_BYTES)]
 
 
 class StoreRequest(Packed, frozen=True):
@@ -46,7 +44,8 @@ class Table:
 
     async def serve(self, connection: Connection) -> None:
         with Stream(connection.session, 60) as stream, contextlib.suppress(OSError):
-            await _send(stream, msgspec.msgpack.encode(self.apply(await _receive(stream, StoreRequest))))
+            request = await stream.receive_sized(StoreRequest, MAX_BYTES)
+            await stream.send_sized(msgspec.msgpack.encode(self.apply(request)))
 
     def apply(self, request: StoreRequest) -> bytes | None:
         """None means that a key is missing, or for "add" that it holds no number."""
@@ -138,9 +137,8 @@ class GroupStore(Store):
                 return self._table.apply(request)
             connection = await node.connector.open(self._holder, CHANNEL, "")
             with Stream(connection.session, node.settings.stall_timeout) as stream:
-                await _send(stream, encoded)
-                reply: bytes | None = await _receive(stream, bytes | None)
-                return reply
+                await stream.send_sized(encoded)
+                return await stream.receive_sized(bytes | None, MAX_BYTES)  # type: ignore[arg-type]
 
         try:
             return node.thread.run(ask)
@@ -149,18 +147,6 @@ class GroupStore(Store):
             raise dist.DistStoreError(
                 f"The store on {node.name(self._holder)} is out of reach: {why}"
             ) from None
-
-
-async def _send(stream: Stream, encoded: bytes) -> None:
-    await stream.send_value(len(encoded))
-    for piece in pieces([memoryview(encoded)]):
-        await stream.send(piece)
-
-
-async def _receive(stream: Stream, kind: Any) -> Any:
-    encoded = memoryview(bytearray(await stream.receive_value(_Length)))
-    await stream.receive_into(encoded)
-    return decode(encoded, kind)
 
 
 def _as_bytes(value: str | bytes) -> bytes:
