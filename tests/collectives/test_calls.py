@@ -63,7 +63,7 @@ def test_different_calls_have_different_signatures():
         *(collectives.reduce_scatter([X], LONE, op, 2) for op in ("sum", "max")),
         collectives.all_to_all([X], LONE, 2),
         collectives.all_to_all_bytes([X.view("u1")], [X]),
-        *(collectives.barrier(label) for label in ("", "step")),
+        collectives.barrier(),
     ]
     assert len({operation.signature for operation in operations}) == len(operations)
     assert reduce(np.asfortranarray(X), "mean", 1).signature == reduce(X, "mean", 2).signature

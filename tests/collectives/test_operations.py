@@ -164,7 +164,7 @@ def test_broadcast_and_all_gather_move_any_plain_type(cluster):
         0,
         2,
     )
-    cluster.run([collectives.barrier("end") for _ in ranks])
+    cluster.run([collectives.barrier() for _ in ranks])
 
 
 def test_results_that_differ_by_rank(cluster):

@@ -179,7 +179,6 @@ def _signatures():
             yield f"signatures.{table}.{name}", f"code {code}"
     specs = (((2, 3), BFLOAT16), ((), np.dtype(">i4")))
     yield "signature of send", f"{describe('arrays', ('.é', '[0]'), specs).signature:016x}"
-    yield "signature of a labelled barrier", f"{describe('barrier', (), (), 'x').signature:016x}"
 
 
 def _stripe():

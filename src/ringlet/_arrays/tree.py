@@ -159,8 +159,7 @@ class _Nested(Tree):
             if self._staging is not None:
                 self._staging.copy_back()
             for adapter in self._by_adapter:
-                if hasattr(adapter, "mark_written"):
-                    adapter.mark_written(self._by_adapter[adapter])
+                adapter.mark_written(self._by_adapter[adapter])
             if all(adapter.mutable for adapter in self._by_adapter):
                 return self._value
             results = (

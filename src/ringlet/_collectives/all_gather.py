@@ -36,19 +36,25 @@ def circulate(plan: Builder, nbytes: int) -> None:
 
 
 class _AllGather(Operation):
-    def __init__(self, call: Call, sources: Sequence[Array]) -> None:
+    def __init__(self, call: Call, sources: Sequence[Array], into: Sequence[Array] | None) -> None:
         super().__init__(call)
-        self._sources = sources
+        self._sources, self._into = sources, into
 
     def run(self, comm: Communicator) -> int:
         return comm.run(comm.plan(circulate, self.nbytes), self._sources)
 
-    def deliver(self, result: memoryview, contributors: Sequence[str]) -> list[Array]:
+    def deliver(self, result: memoryview, contributors: Sequence[str]) -> list[Array] | None:
+        if self._into is not None:
+            scatter(result, self._into)
+            return None
         stacks = [np.empty((len(contributors), *source.shape), source.dtype) for source in self._sources]
         scatter(result, [stack[rank, ...] for rank in range(len(contributors)) for stack in stacks])
         return stacks
 
 
-def all_gather(sources: Sequence[Array], layout: Layout) -> Operation:
-    """`deliver` returns a new array for each leaf, with the contributors along a new first axis."""
-    return _AllGather(describe("all_gather", layout, specs_of(sources)), sources)
+def all_gather(sources: Sequence[Array], layout: Layout, into: Sequence[Array] | None = None) -> Operation:
+    """`deliver` returns a new array for each leaf, with the contributors along a new first axis.
+
+    With `into`, it fills those arrays instead, with each rank's sources in turn.
+    """
+    return _AllGather(describe("all_gather", layout, specs_of(sources)), sources, into)

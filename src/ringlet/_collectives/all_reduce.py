@@ -38,6 +38,8 @@ from ringlet._numbers import plain, real
 DOUBLING_LIMIT = 32 << 10
 # Beyond this, doing the arithmetic on both hosts costs more than the ring's second hop.
 EXCHANGE_LIMIT = 1 << 20
+# For a member with nothing to add to a mean. It is not 0, since only such members may be left.
+NEGLIGIBLE_WEIGHT = 1e-12
 
 
 def reduce_everywhere(plan: Builder, form: Reduction) -> None:

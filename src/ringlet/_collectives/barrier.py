@@ -43,6 +43,5 @@ class _Barrier(Operation):
         pass
 
 
-def barrier(label: str = "") -> Operation:
-    """Barriers with different labels are different calls."""
-    return _Barrier(describe("barrier", (), (), *([label] if label else [])))
+def barrier() -> Operation:
+    return _Barrier(describe("barrier", (), ()))

@@ -39,18 +39,12 @@ def specs_of(arrays: Sequence[Array]) -> tuple[Spec, ...]:
 
 
 @lru_cache(CACHED_CALLS)
-def describe(
-    kind: str, layout: Layout, specs: tuple[Spec, ...], label: str = "", **arguments: Argument | None
-) -> Call:
+def describe(kind: str, layout: Layout, specs: tuple[Spec, ...], **arguments: Argument | None) -> Call:
     """Arguments that are None or False are left out. Raises TypeError for arrays that hold objects."""
     if (op := arguments.get("op", "sum")) not in REDUCTIONS:
         raise ValueError(f"op must be one of {', '.join(REDUCTIONS)}, not {printable(repr(op))}")
-    arguments["label"] = label or None
     given = {name: value for name, value in arguments.items() if value is not None and value is not False}
-    details = [
-        name if value is True else label if name == "label" else f"{name}={value}"
-        for name, value in given.items()
-    ]
+    details = [name if value is True else f"{name}={value}" for name, value in given.items()]
     if len(layout) != len(specs):
         raise ValueError(f"{kind} got {len(specs)} arrays for {len(layout)} leaves")
     leaves = []

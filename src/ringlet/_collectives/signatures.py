@@ -12,7 +12,6 @@ import msgspec
 CALLS = {"barrier": 1, "all_reduce": 2, "broadcast": 3, "all_gather": 4, "reduce_scatter": 5, "all_to_all": 6}
 CALLS |= {"arrays": 7, "reduce": 8}  # The arrays are those of `send` and `recv`.
 ARGUMENTS = {"op": 1, "weighted": 2, "root": 3, "uneven": 4, "compression": 5, "ratio": 6, "rank": 7}
-ARGUMENTS |= {"label": 8}
 REDUCTIONS = {"sum": 1, "mean": 2, "min": 3, "max": 4, "prod": 5, "band": 6, "bor": 7, "bxor": 8}
 METHODS = {"bf16": 1, "fp16": 2, "int8": 3, "topk": 4, "powersgd": 5, "int4": 6, "sparse": 7}
 TYPES = {"bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5}
@@ -38,5 +37,5 @@ def signature(
 
 def _code(name: str, value: Argument) -> Argument:
     if isinstance(value, str):
-        return {"op": REDUCTIONS, "compression": METHODS}[name][value] if name != "label" else value
+        return {"op": REDUCTIONS, "compression": METHODS}[name][value]
     return min(value, 1 << 63)  # MessagePack has no large integers

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -22,8 +21,6 @@ from ringlet._node.formation import form, wait_and_explain
 from ringlet._node.node import Node, NodeOptions
 from ringlet._settings import Settings
 from ringlet._text import printable
-
-log = logging.getLogger("ringlet")
 
 # Launchers are never busy, so one is given up sooner than a member that trains.
 STALL_TIMEOUT = 30.0

@@ -7,14 +7,11 @@ from unittest.mock import patch
 
 import torch
 
+from ringlet._collectives.all_reduce import NEGLIGIBLE_WEIGHT
 from ringlet._training.trainer_messages import Work
 from ringlet.torch import Averager
 from ringlet.transformers._data import Share
 from ringlet.transformers._support import overriders
-
-# The weight of a member with nothing to learn from. It is not 0, since a step may be left with only such
-# members, and a mean needs some weight.
-_NEGLIGIBLE = 1e-12
 
 
 @dataclass
@@ -53,7 +50,7 @@ class Gradients:
         weight: float = share.examples
         if items is not None and trainer.loss_is_scaled_for_ga is not False:
             weight, items = int(items), items + (items == 0)
-        weight, totals = weight or _NEGLIGIBLE, _Totals()
+        weight, totals = weight or NEGLIGIBLE_WEIGHT, _Totals()
         trainer.current_gradient_accumulation_steps = len(batches)
         averaged = False
 

@@ -8,14 +8,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ringlet._collectives.all_reduce import NEGLIGIBLE_WEIGHT
 from ringlet._dtypes import Array
 from ringlet._group.collectives import Collectives
 from ringlet._training.averaging import outer
 from ringlet._training.averaging.diloco import Rounds
 from ringlet._training.averaging.ladder import Rung
-
-# A mean needs some weight, even if no member has had an example.
-_NEGLIGIBLE = 1e-12
 
 
 class StreamedRounds(Rounds):
@@ -59,7 +57,7 @@ class StreamedRounds(Rounds):
     def send(self) -> None:
         turn, self.turn = self.turn, (self.turn + 1) % self.rung.steps
         if turn < len(self._fragments):
-            self._send(turn, self._leaves, 1, self._examples[turn] + _NEGLIGIBLE)
+            self._send(turn, self._leaves, 1, self._examples[turn] + NEGLIGIBLE_WEIGHT)
         self._examples[turn] = 0.0
 
     @property

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from ringlet import _collectives
-from ringlet._collectives import Communicator, Operation
-from ringlet._collectives.all_gather import circulate
-from ringlet._collectives.calls import describe
+from ringlet._collectives import Operation
 from ringlet._collectives.leaves import scatter
 from ringlet._dtypes import Array
 
@@ -50,23 +48,8 @@ def barrier(run: Run, sources: Arrays, targets: Arrays) -> None:
     run(_collectives.barrier())
 
 
-class _AllGatherInto(Operation):
-    """Delivers straight into the caller's arrays, which hold each rank's sources in turn."""
-
-    def __init__(self, sources: Arrays, targets: Arrays) -> None:
-        specs = tuple(((source.size,), source.dtype) for source in sources)
-        super().__init__(describe("all_gather", _layout(sources), specs))
-        self._sources, self._targets = sources, targets
-
-    def run(self, comm: Communicator) -> int:
-        return comm.run(comm.plan(circulate, self.nbytes), self._sources)
-
-    def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
-        scatter(result, self._targets)
-
-
 def all_gather(run: Run, sources: Arrays, targets: Arrays) -> None:
-    run(_AllGatherInto(sources, targets))
+    run(_collectives.all_gather(_flat(sources), _layout(sources), into=targets))
 
 
 def all_gather_each(run: Run, sources: Arrays, targets: Arrays) -> None:
