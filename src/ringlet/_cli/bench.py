@@ -19,9 +19,9 @@ from ringlet._membership.view import MAX_MEMBERS
 from ringlet._text import printable
 
 _ROW = "{:>10}  {:>10}  {:>12}  {:>12}  {:>6}"
-_ROUNDS = 5
-_ROUND_SECONDS = 0.05
-_PATIENCE_SECONDS = 5.0  # on a slow link a large size gets fewer rounds
+_TRIALS = 5
+_TRIAL_SECONDS = 0.05
+_PATIENCE_SECONDS = 5.0  # on a slow link a large size gets fewer trials
 
 
 @click.command()
@@ -171,10 +171,10 @@ def _row(group: ringlet.Group, array: Array) -> Event:
     wrong = _check(group, array)
     array.view(np.uint8).fill(0)
     once = _time(group, array, 1)
-    calls = max(1, int(_ROUND_SECONDS / once))
-    rounds = min(_ROUNDS - 1, int(_PATIENCE_SECONDS / once))
+    calls = max(1, int(_TRIAL_SECONDS / once))
+    trials = min(_TRIALS - 1, int(_PATIENCE_SECONDS / once))
     times = [once if calls == 1 else _time(group, array, calls)]
-    times += [_time(group, array, calls) for _ in range(rounds)]
+    times += [_time(group, array, calls) for _ in range(trials)]
     wrong += int(np.count_nonzero(array.view(f"u{array.itemsize}")))
 
     seconds = float(np.median(times))

@@ -17,7 +17,7 @@ from ringlet._network.pairing import handshake
 from ringlet._network.pairing.handshake import MAX_ATTEMPTS, Attempt, WrongCode
 from ringlet._network.security.cluster_key import KEY_SIZE, ClusterKey
 
-_ROUND = 1.0
+_SEARCH_EVERY = 1.0
 _WAIT_FOR_OTHER_OFFERS = 1.0  # after a refusal: a neighbour may be pairing too
 _MAX_TASKS = 200
 
@@ -48,7 +48,7 @@ class PairingClient:
                 for peer in self._peers:
                     self._spawn(peer, self._try_peer(peer))
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._progress.wait(), min(left, _ROUND))
+                    await asyncio.wait_for(self._progress.wait(), min(left, _SEARCH_EVERY))
                 self._progress.clear()
             if self._result:
                 return self._result
