@@ -23,6 +23,7 @@ from ringlet._training.loop.agreement import Agreement
 from ringlet._training.loop.loop import Loop, LoopSchedule, Step
 from ringlet._training.loop.peers import LivePeers, close_predecessors
 from ringlet._training.loop.phases import StepScope
+from ringlet._training.loop.ports import Peers
 from ringlet._training.loop.replica import LiveReplica
 
 
@@ -134,6 +135,10 @@ def loop_on_store(group: Group, state: State, store: Store | None, schedule: Loo
 def gather_bytes(group: Group, payload: bytes) -> dict[str, bytes]:
     """Each member's payload, of any length, by its id."""
     return group._peers.all_gather(payload)
+
+
+def peers_of(group: Group) -> Peers:
+    return group._peers
 
 
 def is_looping(group: Group) -> bool:

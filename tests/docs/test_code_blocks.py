@@ -19,14 +19,14 @@ from tests.docs.names import names
 def run(monkeypatch, tmp_path):
     """Runs a block as a program, in a group of one, for three steps at most. Returns its variables."""
     needs_module("torch")
-    from ringlet._pipeline.running.attempts import ENDLESS
+    from ringlet._pipeline.host import ENDLESS
 
     join, steps = ringlet.join, ringlet.Group.steps
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(ringlet, "join", lambda *name, **options: join(*name, **options | {"size": 1}))
 
-    def three_steps(group, count, *rest, **options):  # A pipeline's loop counts its rounds, not its steps.
+    def three_steps(group, count, *rest, **options):  # A pipeline's loop counts its attempts, not its steps.
         return steps(group, count if count == ENDLESS else min(count, 3), *rest, **options)
 
     monkeypatch.setattr(ringlet.Group, "steps", three_steps)

@@ -128,9 +128,9 @@ def test_each_tensor_gets_a_second_holder_and_again_after_a_loss(machine, job, f
 
 
 def test_machines_with_different_jobs_say_how_they_differ(machine, job, folder):
-    jobs = [job, changed(job, steps=7)]
+    jobs = [job, changed(job, recipe=msgspec.structs.replace(job.description.recipe, steps=7))]
     for meeting in meet([machine(each, folder, size=2) for each in jobs], jobs):
-        with pytest.raises(MismatchError, match="differs in the number of steps"):
+        with pytest.raises(MismatchError, match="differs in --steps"):
             meeting.result()
 
 

@@ -1,4 +1,4 @@
-"""An output folder of format 1 opens, and its run goes on as it would have under the release that wrote it."""
+"""An output folder of format 1 opens, and its run goes on as it did under the release that wrote it."""
 
 import json
 import shutil

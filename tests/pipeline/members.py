@@ -94,7 +94,7 @@ def run(model, steps, join, kills=(), sizes=(), slowdown=1, places=(), copied=()
             while step.step in sizes and len(pipe.plan.stages) != sizes[step.step]:
                 time.sleep(0.1)
                 pipe.evaluate()
-            while step.step in copied and not pipe._replication.whole.step:
+            while step.step in copied and not pipe._run._replication.whole.step:
                 time.sleep(0.1)
                 pipe.evaluate()
             me = group.members[group.rank].id
@@ -109,7 +109,7 @@ def run(model, steps, join, kills=(), sizes=(), slowdown=1, places=(), copied=()
             "started": started,
             "before": before,
             "sent": sent,
-            "held": digest_of(pipe._shard.weights()),
+            "held": digest_of(pipe._stage.shard.weights()),
             "plans": plans,
             "reports": reports,
             "losses": list(pipe.losses.values()),

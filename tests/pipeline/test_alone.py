@@ -16,7 +16,7 @@ import torch  # noqa: E402
 from torch import nn  # noqa: E402
 
 import ringlet  # noqa: E402
-from ringlet._pipeline.recovery.snapshots import Version  # noqa: E402
+from ringlet._pipeline.progress import Version  # noqa: E402
 from tests.pipeline import jobs, modules  # noqa: E402
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "pipeline-v1"
@@ -115,7 +115,7 @@ def test_a_pass_can_be_ended_between_two_layers(direction):
     from ringlet.torch._stage.sequence import ModuleSequence
 
     layers = [nn.Linear(8, 8) for _ in range(4)]
-    model = ModuleSequence(layers, nn.MSELoss(), None, torch.float32, torch.device("cpu"))
+    model = ModuleSequence(layers, None, torch.float32, torch.device("cpu"))
     loaded = [model.load(number, unit.slots, model.initial) for number, unit in enumerate(model.units)]
     batch, allowed = model.prepare(modules.VALIDATION[0]), iter(range(2 if direction == "forward" else 3))
 

@@ -7,18 +7,10 @@ import random
 
 import pytest
 
-from lab import needs_module
-
-needs_module("torch")
-
-import torch  # noqa: E402
-
-from ringlet._pipeline.planning import estimate  # noqa: E402
-from ringlet._pipeline.planning.estimate import Machine, Work  # noqa: E402
-from ringlet._pipeline.planning.plan import in_flight  # noqa: E402
-from ringlet._pipeline.planning.planner import DoesNotFit, Planner  # noqa: E402
-from ringlet.torch._stage.model import Slot, Unit  # noqa: E402
-from ringlet.torch._stage.profile import Cost  # noqa: E402
+from ringlet._pipeline.planning import estimate
+from ringlet._pipeline.planning.estimate import Cost, Machine, Size, Work
+from ringlet._pipeline.planning.plan import in_flight
+from ringlet._pipeline.planning.planner import DoesNotFit, Planner
 
 GB = 10**9
 LAYERS, MICRO_BATCHES = 12, 16
@@ -26,13 +18,10 @@ LAYERS, MICRO_BATCHES = 12, 16
 
 def work(trained=0.001):
     """Every unit has 1 GB of frozen weights, and this many GB that are trained."""
-
-    def slots():
-        sizes = {False: GB, True: int(trained * GB)}
-        return {str(t): Slot(torch.empty(n // 4, device="meta"), trained=t) for t, n in sizes.items()}
-
-    layers = [Unit(slots(), layers=range(number, number + 1)) for number in range(LAYERS)]
-    return Work([Unit(slots(), "embedding"), *layers, Unit(slots(), "head")], False, MICRO_BATCHES)
+    sizes = GB + 4 * int(trained * GB), int(trained * GB), 3 * int(trained * GB)
+    layers = [Size("", range(number, number + 1), *sizes) for number in range(LAYERS)]
+    ends = [Size(role, range(0), *sizes) for role in ("embedding", "head")]
+    return Work([ends[0], *layers, ends[1]], False, MICRO_BATCHES)
 
 
 def machine(name, seconds=1.0, gigabytes=100, kept=0):

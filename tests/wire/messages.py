@@ -17,7 +17,6 @@ NOT_SENT = ("ringlet._kernels", "ringlet._collectives.plan", "ringlet._state.che
 
 
 def modules():
-    importlib.import_module("ringlet.torch")  # First, as `_pipeline` and it import each other.
     root = Path(ringlet.__file__).parent
     for path in sorted(root.rglob("*.py")):
         name = ".".join(["ringlet", *path.relative_to(root).with_suffix("").parts]).removesuffix(".__init__")

@@ -15,7 +15,8 @@ from ringlet._cli.finetune import check_installed, take_part
 from ringlet._cli.local_nodes import Emit, LocalNodes
 from ringlet._cli.options import Keywords
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.request import Machine, Request
+from ringlet._finetune.request import Request
+from ringlet._recipe import Resources
 
 # By Hugging Face, under the Apache-2.0 licence.
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,9 +62,9 @@ def node(settings: Keywords, emit: Emit, job: tuple[str, str] | None, output: st
             emit({"text": text})
             return len(text)
 
-    asked = Request(*job, steps=STEPS, batch_size=8, lr=1e-3, split="pipeline") if job else None
+    asked = Request(*job, {"steps": STEPS, "batch_size": 8, "lr": 1e-3, "split": "pipeline"}) if job else None
     with _Reporter(Console(file=Lines(), force_terminal=False), emit) as reporter:
-        take_part(asked, Machine(Path(output)), settings, reporter)
+        take_part(asked, Path(output), Resources(), settings, reporter)
 
 
 class _Reporter(Reporter):

@@ -6,25 +6,21 @@ import json
 import signal
 import sys
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
+from msgspec.inspect import FloatType, IntType, LiteralType
 from rich.console import Console
 
-from ringlet._cli.options import Keywords, join_options
+from ringlet._cli.options import Callback, Keywords, join_options
 from ringlet._cli.workload import parse_bytes
 from ringlet._extras import require
-from ringlet._finetune import request
 from ringlet._finetune.reporter import Event, Reporter
-from ringlet._finetune.request import Machine, Request
+from ringlet._finetune.request import Request
+from ringlet._recipe import OPTIONS, Resources, checked, flag, kind_of
 
 _MODULES = ("torch", "transformers", "jinja2", "matplotlib")
-
-
-def _positive(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not 0 < value <= 1e6:
-        raise click.BadParameter(f"{value:g} is not a number above 0 and at most a million.")
-    return value
+_TYPES = {IntType: int, FloatType: float}
 
 
 def _memory(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
@@ -37,6 +33,18 @@ def _memory(context: click.Context, parameter: click.Parameter, text: str | None
     return size
 
 
+def _recipe_options(callback: Callback) -> Callback:
+    """A flag for each setting that has a help text."""
+    for name, option in reversed(list(OPTIONS.items())):
+        if option.help:
+            kind = kind_of(name)
+            typed = (
+                click.Choice(kind.values) if isinstance(kind, LiteralType) else _TYPES.get(type(kind), str)
+            )
+            click.option(flag(name), type=typed, metavar=option.metavar, help=option.help)(callback)
+    return callback
+
+
 @click.command()
 @click.argument("model", required=False)
 @click.argument("data", required=False)
@@ -44,43 +52,8 @@ def _memory(context: click.Context, parameter: click.Parameter, text: str | None
 @click.option(
     "--output", type=click.Path(path_type=Path), metavar="DIR", help="For the result and checkpoints."
 )
-@click.option(
-    "--steps", type=click.IntRange(1, 10**9), metavar="N", help="Steps to make, in place of --epochs."
-)
-@click.option(
-    "--epochs", type=float, callback=_positive, metavar="N", help=f"Passes over the data. [{request.EPOCHS}]"
-)
-@click.option(
-    "--batch-size",
-    type=click.IntRange(1, request.MAX_BATCH),
-    metavar="N",
-    help=f"Examples in a step, over all machines. [{request.BATCH_SIZE}]",
-)
-@click.option(
-    "--lr",
-    type=float,
-    callback=_positive,
-    metavar="RATE",
-    help=f"Learning rate. [{request.LORA_LR:g}, or {request.FULL_LR:g} with --full]",
-)
-@click.option(
-    "--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="For the order and the adapter. [0]"
-)
-@click.option(
-    "--max-length",
-    type=click.IntRange(2, 1 << 24),
-    metavar="N",
-    help=f"Tokens in an example. [{request.MAX_LENGTH}]",
-)
-@click.option("--lora-rank", type=click.IntRange(1, 4096), metavar="N", help=f"[{request.LORA_RANK}]")
-@click.option("--full", is_flag=True, default=None, help="Train all weights, and not an adapter.")
-@click.option(
-    "--split", type=click.Choice(get_args(request.Split)), help="How machines share the work. [auto]"
-)
-@click.option("--dtype", type=click.Choice(get_args(request.Dtype)), help="Of frozen weights and arithmetic.")
-@click.option(
-    "--compression", type=click.Choice(get_args(request.Method)), help="Send less on a slow link. [none]"
-)
+@_recipe_options
+@click.option("--full", is_flag=True, help="Train all weights, and not an adapter.")
 @click.option("--memory", callback=_memory, metavar="SIZE", help="What this machine may use, such as 12G.")
 @click.option("--device", metavar="NAME", help="Such as cpu, cuda:1 or mps. [the best that is here]")
 @join_options()
@@ -90,6 +63,7 @@ def finetune(
     data: str | None,
     joining: bool,
     output: Path | None,
+    full: bool,
     memory: int | None,
     device: str | None,
     settings: Keywords,
@@ -106,10 +80,8 @@ def finetune(
         ringlet finetune Qwen/Qwen3-8B chats.jsonl --output out --size 3
         ringlet finetune --join
     """
-    asked = _request(
-        model, data, joining, {name: value for name, value in options.items() if value is not None}
-    )
-    machine = Machine(output and output.expanduser(), memory, device)
+    given = {name: checked(name, value, flag(name)) for name, value in options.items() if value is not None}
+    asked = _request(model, data, joining, given | ({"full": True} if full else {}))
     lines = sys.stdout
 
     def emit(event: Event) -> None:
@@ -122,12 +94,14 @@ def finetune(
             contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext(),
             Reporter(Console(), emit if as_json else None) as reporter,
         ):
-            take_part(asked, machine, settings, reporter)
+            take_part(asked, output and output.expanduser(), Resources(device, memory), settings, reporter)
     finally:
         signal.signal(signal.SIGTERM, previous)
 
 
-def take_part(asked: Request | None, machine: Machine, settings: Keywords, reporter: Reporter) -> None:
+def take_part(
+    asked: Request | None, output: Path | None, resources: Resources, settings: Keywords, reporter: Reporter
+) -> None:
     """A fault in the data is reported before the seconds that it takes to import torch."""
     check_installed()
     from ringlet._finetune import data
@@ -135,7 +109,7 @@ def take_part(asked: Request | None, machine: Machine, settings: Keywords, repor
     start = (asked, data.load(asked.data)) if asked else None
     from ringlet._finetune import member
 
-    member.take_part(start, machine, settings, reporter)
+    member.take_part(start, output, resources, settings, reporter)
 
 
 def check_installed() -> None:
@@ -146,9 +120,7 @@ def check_installed() -> None:
 
 def _request(model: str | None, data: str | None, joining: bool, options: dict[str, Any]) -> Request | None:
     if joining:
-        if given := ["MODEL and DATA"] * (model is not None) + [
-            f"--{name.replace('_', '-')}" for name in options
-        ]:
+        if given := ["MODEL and DATA"] * (model is not None) + [*map(flag, options)]:
             raise click.UsageError(
                 f"--join takes the job from another machine, so leave out {', '.join(given)}."
             )
@@ -159,5 +131,7 @@ def _request(model: str | None, data: str | None, joining: bool, options: dict[s
         )
     for one, other in ("steps", "epochs"), ("full", "lora_rank"):
         if one in options and other in options:
-            raise click.UsageError(f"Give --{one} or --{other.replace('_', '-')}, not both.")
-    return Request(model, data, **options)
+            raise click.UsageError(f"Give {flag(one)} or {flag(other)}, not both.")
+    if options.pop("full", False):
+        options["lora_rank"] = None
+    return Request(model, data, options)

@@ -10,6 +10,7 @@ from ringlet._finetune.exchange import Exchange
 from ringlet._finetune.job import Description, Job
 from ringlet._group.engine import Engine
 from ringlet._node.formation import REPORT_AFTER, REPORT_EVERY, form, obstacles
+from ringlet._recipe import Role
 
 log = logging.getLogger("ringlet")
 
@@ -64,7 +65,8 @@ def find_group(engine: Engine, exchange: Exchange, description: Description, tim
     )
     for peer, offer in exchange.offers(set(members) - {node.id}).items():
         with contextlib.suppress(OSError):  # It has gone, and the group will notice.
-            if differences := description.differences(exchange.description_of(peer, offer)):
+            theirs = exchange.description_of(peer, offer).recipe
+            if differences := description.recipe.differences(theirs, Role.IDENTITY, Role.ADJUSTABLE):
                 name = node.name(peer)
                 time.sleep(LINGER if search.entered else 0)
                 raise MismatchError(

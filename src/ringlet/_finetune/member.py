@@ -4,6 +4,7 @@ import contextlib
 import logging
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ringlet._finetune import data
@@ -12,12 +13,13 @@ from ringlet._finetune.meeting import find_group, receive_job
 from ringlet._finetune.output import FolderInUse, Output
 from ringlet._finetune.preparation import prepare
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.request import Machine, Request
+from ringlet._finetune.request import Request
 from ringlet._finetune.training import Training
 from ringlet._finetune.weights import JobWeights, open_store
 from ringlet._group.engine import Engine
 from ringlet._membership.view import Terms
 from ringlet._node.node import NodeOptions
+from ringlet._recipe import Resources
 from ringlet._settings import Settings
 from ringlet._training.loop.fingerprint import leave_out_program
 from ringlet.torch._stage import devices
@@ -31,7 +33,8 @@ MEETING_TIMEOUT = 600.0
 
 def take_part(
     start: tuple[Request, data.Source] | None,
-    machine: Machine,
+    folder: Path | None,
+    resources: Resources,
     keywords: Mapping[str, Any],
     reporter: Reporter,
 ) -> None:
@@ -42,26 +45,26 @@ def take_part(
         raise ValueError(
             "A size of 1 trains alone, so there is no job to join. Leave out --size or RINGLET_SIZE."
         )
-    devices.choose(machine.device)  # A wrong one is refused before the others count on this machine.
+    devices.choose(resources.device)  # A wrong one is refused before the others count on this machine.
     leave_out_program()  # The machines' options differ, and they compare their jobs instead.
     alone = settings.size == 1 and not settings.elastic
 
     with contextlib.ExitStack() as stack:
-        output = _open_output(machine, stack, joining=start is None)
+        output = _open_output(folder, stack, joining=start is None)
         engine = Engine(settings, NodeOptions(offline=alone))
         stack.callback(engine.close, hurry=True)
         exchange = Exchange(engine, Notice(preparing=start is not None, keeps_result=output is not None))
         if start:
-            job, folder = prepare(*start, settings.terms(), reporter)
+            job, origin = prepare(*start, settings.terms(), reporter, output.earlier if output else None)
         else:
             reporter.say("Looking for a job...")
-            (job, giver), folder = receive_job(exchange, given.timeout), None
+            (job, giver), origin = receive_job(exchange, given.timeout), None
             reporter.say(f"Got the job from {giver}.")
             engine.node.settings = Settings.resolve(_defaults(job.description.terms), **keywords)
         reporter.job(job.description)
         if output:
             output.claim(job.description)
-        store = stack.enter_context(contextlib.closing(open_store(job, folder)))
+        store = stack.enter_context(contextlib.closing(open_store(job, origin)))
         weights = JobWeights(job, store, exchange, reporter)
         exchange.share(job, store)
 
@@ -70,20 +73,20 @@ def take_part(
         group = stack.enter_context(find_group(engine, exchange, job.description, given.timeout))
         stack.callback(weights.closed.set)
         try:
-            Training(job, group, exchange, weights, output, reporter).run(machine)
+            Training(job, group, exchange, weights, output, reporter).run(resources)
         except KeyboardInterrupt:
             if output and any(output.checkpoints.glob("*")):
                 reporter.say(f"Stopped. The same command resumes the run from {output.checkpoints}.")
             raise
 
 
-def _open_output(machine: Machine, stack: contextlib.ExitStack, *, joining: bool) -> Output | None:
-    if machine.output is None:
+def _open_output(folder: Path | None, stack: contextlib.ExitStack, *, joining: bool) -> Output | None:
+    if folder is None:
         if not joining:
             log.warning("there is no --output, so this machine keeps no checkpoints to resume from")
         return None
     try:
-        return stack.enter_context(contextlib.closing(Output(machine.output)))
+        return stack.enter_context(contextlib.closing(Output(folder)))
     except FolderInUse as error:  # As when the machines share a disk, and were given the same options.
         log.warning("%s, so this one writes nothing there", error)
         return None

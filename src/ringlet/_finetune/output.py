@@ -6,14 +6,16 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from ringlet._errors import RingletError
-from ringlet._finetune.job import Description, Recipe
+from ringlet._finetune.job import Description
 from ringlet._models import files
+from ringlet._recipe import Recipe, Role
 
 RECORD = "run.json"
 CHECKPOINTS = "checkpoints"
@@ -48,6 +50,12 @@ class Record(Struct):
     validation_losses: dict[int, float] = field(default_factory=dict)
     answer_before: str | None = None
     answer_after: str | None = None
+    # The settings that the user chose.
+    given: list[str] = field(default_factory=list)
+
+    def defaults(self) -> dict[str, Any]:
+        """The other settings. The run resumes with these, whatever the defaults have become."""
+        return {name: value for name, value in asdict(self.recipe).items() if name not in self.given}
 
 
 class FolderInUse(RingletError):
@@ -66,7 +74,9 @@ class Output:
         with self._errors():
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
-            self._earlier = self._read_record()
+            record = self._read_record()
+            #: Of the run whose work the folder holds.
+            self.earlier = record if record and (record.steps or any(self.checkpoints.glob("*"))) else None
             self._lock = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -81,21 +91,20 @@ class Output:
 
     def claim(self, job: Description) -> None:
         """Raises `RingletError` if the folder holds the work of a run that `job` does not continue."""
-        earlier = self._earlier
+        earlier, recipe = self.earlier, job.recipe
         advice = "Nothing in it was changed. Give another --output, or delete that folder"
-        if earlier and (differences := job.recipe.differences(earlier.recipe)):
-            if earlier.steps or any(self.checkpoints.glob("*")):
-                raise RingletError(
-                    f"{self.folder} holds a run of {earlier.model} on {earlier.data}, which differs in "
-                    f"{'; '.join(differences)}. {advice}. To resume that run, repeat its command."
-                )
-            earlier = None
-        if earlier and earlier.steps > job.steps:
+        if earlier and (differences := recipe.differences(earlier.recipe, Role.IDENTITY)):
+            raise RingletError(
+                f"{self.folder} holds a run of {earlier.model} on {earlier.data}, which differs in "
+                f"{'; '.join(differences)}. {advice}. To resume that run, repeat its command."
+            )
+        if earlier and earlier.steps > recipe.steps:
             raise RingletError(
                 f"{self.folder} holds the result of {earlier.steps} steps, and this run has only "
-                f"{job.steps}. {advice}."
+                f"{recipe.steps}. {advice}."
             )
-        self.record = earlier or Record(_FORMAT, job.model_name, job.data_name, job.recipe)
+        self.record = earlier or Record(_FORMAT, job.model_name, job.data_name, recipe)
+        self.record.recipe, self.record.given = recipe, job.given
         self.save_record()
 
     def save_record(self) -> None:

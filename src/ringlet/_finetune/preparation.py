@@ -4,58 +4,54 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ringlet._finetune import data, request
+from msgspec.structs import replace
+
+from ringlet._finetune import data
 from ringlet._finetune.data.encoding import Dataset, encode
-from ringlet._finetune.job import Description, Job, Recipe, examples_digest
+from ringlet._finetune.job import Description, Job, examples_digest
+from ringlet._finetune.output import Record
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.request import Dtype, Request
+from ringlet._finetune.request import Request
 from ringlet._membership.view import Terms
 from ringlet._models import files
 from ringlet._models.folder import naming
 from ringlet._models.origin import Origin
 from ringlet._models.tensors import Tensor, model_digest
+from ringlet._recipe import FULL_LR, LORA_LR, MAX_LENGTH, Dtype, Recipe
 
 # A smaller model trains in float32, which is quicker on most processors and gives the same loss on any split.
 BFLOAT16_FROM = 10**9
 
 
-def prepare(asked: Request, source: data.Source, terms: Terms, reporter: Reporter) -> tuple[Job, Path]:
+def prepare(
+    asked: Request, source: data.Source, terms: Terms, reporter: Reporter, stored: Record | None = None
+) -> tuple[Job, Path]:
     """The job, and the folder that holds the model's weights. Raises `ValueError`."""
+    chosen = (stored.defaults() if stored else {}) | asked.given
     with naming(asked.model):
         origin = Origin(asked.model)
         tokenizer = origin.tokenizer()
-        max_length = _max_length(asked.max_length, origin.config)
+        chosen["max_length"] = _max_length(chosen.get("max_length"), origin.config)
+    recipe = Recipe(**chosen)
     with data.naming(asked.data):
-        dataset = encode(source, tokenizer, max_length, asked.seed)
+        dataset = encode(source, tokenizer, recipe.max_length, recipe.seed)
     reporter.data(dataset)
     reporter.say(f"Reading the weights of {asked.model}...")
     with naming(asked.model):
         _check_vocabulary(dataset, origin.config)
         model_files, tensors = origin.files(tokenizer), origin.tensors()
 
-    recipe = Recipe(
-        model=model_digest(tensors, model_files[files.CONFIG]),
-        examples=examples_digest(dataset.training, dataset.validation),
-        batch_size=asked.batch_size,
-        lr=asked.lr or (request.FULL_LR if asked.full else request.LORA_LR),
-        seed=asked.seed,
-        max_length=max_length,
-        lora_rank=None if asked.full else asked.lora_rank,
-        dtype=asked.dtype or _dtype(tensors),
-    )
-    steps = asked.steps or math.ceil(asked.epochs * len(dataset.training) / asked.batch_size)
+    found = {
+        "model": model_digest(tensors, model_files[files.CONFIG]),
+        "examples": examples_digest(dataset.training, dataset.validation),
+        "steps": asked.given.get("steps")
+        or math.ceil(recipe.epochs * len(dataset.training) / recipe.batch_size),
+    }
+    defaults = {"lr": LORA_LR if recipe.lora_rank else FULL_LR, "dtype": _dtype(tensors)}
+    recipe = replace(recipe, **defaults | chosen | found)
     stop = _stop_tokens(tokenizer, model_files)
     description = Description(
-        recipe,
-        steps,
-        asked.split,
-        terms,
-        origin.name,
-        asked.data,
-        origin.hub,
-        tensors,
-        stop,
-        asked.compression,
+        recipe, terms, origin.name, asked.data, origin.hub, tensors, stop, [*asked.given]
     )
     return Job(description, dataset.training, dataset.validation, model_files), origin.folder
 
@@ -64,7 +60,7 @@ def _max_length(asked: int | None, config: Any) -> int:
     most: int | None = getattr(config, "max_position_embeddings", None)
     if asked and most and asked > most:
         raise ValueError(f"it takes at most {most} tokens, which is less than --max-length {asked}")
-    return asked or min(request.MAX_LENGTH, most or request.MAX_LENGTH)
+    return asked or min(MAX_LENGTH, most or MAX_LENGTH)
 
 
 def _check_vocabulary(dataset: Dataset, config: Any) -> None:

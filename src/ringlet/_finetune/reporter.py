@@ -69,7 +69,7 @@ class Reporter:
         what = f"LoRA of rank {recipe.lora_rank}" if recipe.lora_rank else "all weights"
         self.say(
             f"Job: {job.model_name} on {job.data_name}. {what[0].upper()}{what[1:]}, in {recipe.dtype}, "
-            f"for {job.steps:,} steps of {recipe.batch_size} examples at a rate of {recipe.lr:g}."
+            f"for {recipe.steps:,} steps of {recipe.batch_size} examples at a rate of {recipe.lr:g}."
         )
 
     def invite(self, options: str) -> None:

@@ -13,10 +13,10 @@ from ringlet._finetune.output import Output, Record
 from ringlet._finetune.weights import JobWeights
 from ringlet._models import files
 from ringlet._safetensors import DTYPES, lay_out, write_header
-from ringlet.torch import Pipeline
+from ringlet.torch._pipeline import RecipePipeline
 
 
-def write_result(output: Output, job: Job, pipeline: Pipeline, weights: JobWeights) -> None:
+def write_result(output: Output, job: Job, pipeline: RecipePipeline, weights: JobWeights) -> None:
     """Makes the one call to `pipeline.gather`. No more than one tensor is in memory at a time."""
     description, adapter = job.description, pipeline.adapter_config
     dtype = "BF16" if adapter is None and description.recipe.dtype == "bfloat16" else "F32"
@@ -47,7 +47,7 @@ def write_result(output: Output, job: Job, pipeline: Pipeline, weights: JobWeigh
         output.write(names.ADAPTER_CONFIG, files.to_json(adapter | base))
     rows = ({"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in job.validation.all())
     output.write(names.VALIDATION, "".join(f"{json.dumps(row)}\n" for row in rows).encode())
-    output.record.steps = description.steps
+    output.record.steps = description.recipe.steps
     output.save_record()
     with output.writing(names.PLOT) as file:
         _plot(output.record, file)

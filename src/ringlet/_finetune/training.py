@@ -2,11 +2,10 @@
 
 import contextlib
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tokenizers
-import torch
 
 from ringlet._api import Group
 from ringlet._errors import RingletError
@@ -15,14 +14,14 @@ from ringlet._finetune.exchange import Exchange
 from ringlet._finetune.job import Job
 from ringlet._finetune.output import Output
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.request import Machine
 from ringlet._finetune.result import write_result
 from ringlet._finetune.spares import Spares
 from ringlet._finetune.weights import JobWeights
 from ringlet._models import files
 from ringlet._network.security.home import home
-from ringlet.torch import Pipeline
-from ringlet.torch._pipeline import report_choices
+from ringlet._recipe import Resources
+from ringlet.torch._pipeline import RecipePipeline
+from ringlet.torch._stage.feed import Feed
 
 VALIDATIONS = 10
 LEAST_STEPS_BETWEEN = 20
@@ -41,34 +40,21 @@ class Training:
     output: Output | None
     reporter: Reporter
 
-    def run(self, machine: Machine) -> None:
-        description, recipe = self.job.description, self.job.description.recipe
+    def run(self, resources: Resources) -> None:
+        recipe = self.job.description.recipe
         self._batches, self._validation_losses = Batches(self.job), dict[int, float]()
         newcomer = not self.group.admitted
         self.reporter.say("Measuring this machine for the plan...")
-        with Pipeline(
-            self.group,
-            self.weights,
-            self._batches,
-            validation=self._batches.validation,
-            example=self._batches.largest,
-            lora_rank=recipe.lora_rank,
-            lr=recipe.lr,
-            seed=recipe.seed,
-            dtype=getattr(torch, recipe.dtype),
-            split=description.split,
-            compression=description.compression,
-            device=machine.device,
-            memory=machine.memory,
-            checkpoint=self.output.checkpoints if self.output else None,
-            on_plan=self.reporter.plan,
+        feed = Feed(self._batches, self._batches.validation, recipe.lr, self._batches.largest)
+        resources = replace(resources, checkpoint=self.output.checkpoints if self.output else None)
+        with RecipePipeline(
+            self.group, self.weights, feed, recipe, resources, self.reporter.plan, self.reporter.compression
         ) as self._pipeline:
-            report_choices(self._pipeline, self.reporter.compression)
             self._finish(*self._train(newcomer))
 
     def _train(self, newcomer: bool) -> tuple[str | None, str | None]:
         """Returns the sample answers before and after, as far as this machine knows them."""
-        pipeline, output, steps = self._pipeline, self.output, self.job.description.steps
+        pipeline, output, steps = self._pipeline, self.output, self.job.description.recipe.steps
         if pipeline.step > steps:
             raise RingletError(
                 f"The run has made {pipeline.step} steps, and this one has only {steps}. Raise --steps."
@@ -114,7 +100,9 @@ class Training:
             else:
                 self._pipeline.gather(None)
         self.reporter.done(
-            description.steps, str(output.folder) if output else None, description.recipe.lora_rank is None
+            description.recipe.steps,
+            str(output.folder) if output else None,
+            description.recipe.lora_rank is None,
         )
 
     def _must_keep_result(self) -> bool:

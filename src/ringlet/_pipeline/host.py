@@ -1,9 +1,58 @@
-"""Work that goes on beside the steps."""
+"""The clock, the threads and the sockets of a run in a real process. The simulator has its own."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Generator
+from typing import cast
 
+from ringlet._api import Group, peers_of
+from ringlet._group.collectives import dispatcher_of
+from ringlet._network.transport import speed
 from ringlet._node.loop_thread import start_thread
+from ringlet._pipeline.recovery.courier import Courier
+from ringlet._pipeline.recovery.snapshots import Snapshots
+from ringlet._training.loop.loop import Step
+
+# The loop ends when the pipeline is closed.
+ENDLESS = 1 << 61
+# The mailbox's box for what stages send each other.
+BOX = "/pipeline"
+
+
+class Host:
+    """For the training thread only, but for the clock."""
+
+    def __init__(self, group: Group, snapshots: Snapshots) -> None:
+        self._group, self._engine = group, dispatcher_of(group).engine
+        self.peers, self.snapshots, self.courier = (
+            peers_of(group),
+            snapshots,
+            Courier(self._engine, snapshots),
+        )
+        self.now, self.sleep, self.background = time.monotonic, time.sleep, Background
+
+    def steps(self) -> Generator[Step, None, None]:
+        return cast(Generator[Step, None, None], self._group.steps(ENDLESS, drift_every=None))
+
+    def measure_link(self, member: str) -> int:
+        """The bits a second from `member`, or 0."""
+        node = self._engine.node
+
+        async def measure() -> int:
+            with contextlib.suppress(OSError):
+                if (peer := node.mesh.peer(member)) and peer.info:
+                    return (await speed.measure(node.connector, peer, both=False)).back
+            return 0
+
+        return node.thread.run(measure)
+
+    def drop_messages(self) -> None:
+        self._engine.mailbox.empty(BOX)
+
+    def show(self, holds: str | None, step: int) -> None:
+        """For `ringlet status`."""
+        self._engine.monitor.stage(holds, step)
 
 
 class Cancelled(Exception):

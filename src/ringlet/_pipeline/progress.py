@@ -1,27 +1,33 @@
-"""What the program asks for, and how far the members have come with it."""
+"""How far a run has come."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
 
 from ringlet._pipeline.planning.plan import Plan
-from ringlet._pipeline.recovery.snapshots import Version
 from ringlet._wire import Count, Packed
 
+FOLDER = re.compile(r"step-(\d{8,18})-([0-9a-f]{12})-([0-9a-f]{12})")
 # Where a program is: the last step that was reported to it, and the calls that it has made since.
 Position = tuple[Count, Count]
 
 
-@dataclass(frozen=True)
-class Job:
-    batches: Callable[[int], Iterable[Any]]
-    validation: Sequence[Any]
-    lr: Callable[[int], float]
-    weight_decay: float
-    max_grad_norm: float | None
-    seed: int
-    split: str
-    compression: str | None
+class Version(Packed, frozen=True, order=True):
+    """The weights after a step. A replayed step may round otherwise, so the attempt that made it is named."""
+
+    step: Count
+    #: Names one start of the job, which lasts as long as any of its members.
+    run: str = ""
+    tag: str = ""
+
+    def __post_init__(self) -> None:
+        if (self.step or self.run or self.tag) and not FOLDER.fullmatch(self.folder):
+            raise ValueError("not a version")
+
+    @property
+    def folder(self) -> str:
+        return f"step-{self.step:08d}-{self.run}-{self.tag}"
+
+
+INITIAL = Version(0)
 
 
 class Report(Packed, frozen=True):

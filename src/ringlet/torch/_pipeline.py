@@ -10,26 +10,142 @@ from torch import Tensor, nn
 
 from ringlet._api import Group
 from ringlet._group.collectives import dispatcher_of
+from ringlet._pipeline.host import Host
 from ringlet._pipeline.planning.estimate import Machine, Work
 from ringlet._pipeline.planning.plan import Plan
-from ringlet._pipeline.progress import Position, Report
-from ringlet._pipeline.recovery.courier import Exchange
-from ringlet._pipeline.recovery.placement import Placement
-from ringlet._pipeline.recovery.replication import Replication
+from ringlet._pipeline.progress import Report
 from ringlet._pipeline.recovery.snapshots import Snapshots
-from ringlet._pipeline.running.attempts import Rounds
-from ringlet._pipeline.running.director import Receiver, Request, Task, Trainer
-from ringlet._pipeline.running.tasks import Tasks, prepare_all
+from ringlet._pipeline.run import Run
+from ringlet._recipe import Recipe, Resources
 from ringlet._settings import whole
 from ringlet.torch._stage import arguments, devices
+from ringlet.torch._stage.feed import Feed, digest_of_all
 from ringlet.torch._stage.hf.language_model import LanguageModel
-from ringlet.torch._stage.sequence import Loss
-from ringlet.torch._stage.shard import Shard
+from ringlet.torch._stage.objectives import Loss
+from ringlet.torch._stage.optimizer import AdamW
+from ringlet.torch._stage.shard import TorchShard
 from ringlet.torch._stage.sharing import Sharing
+from ringlet.torch._stage.stage import TorchStage
 from ringlet.torch._stage.weights import Weights
 
 
-class Pipeline:
+class RecipePipeline:
+    """A `Pipeline` whose settings are a `Recipe` already, as those of `ringlet finetune` are."""
+
+    def __init__(
+        self,
+        group: Group,
+        model: Any,
+        feed: Feed,
+        recipe: Recipe,
+        resources: Resources,
+        on_plan: Callable[[Plan], object],
+        on_choice: Callable[[str], object] | None = None,
+        modules: tuple[Loss | None, str | os.PathLike[str] | None] = (None, None),
+    ) -> None:
+        """`on_choice` is told what `compression="auto"` chooses. `modules` has their loss and weights."""
+        self._feed, place, engine = feed, devices.choose(resources.device), dispatcher_of(group).engine
+        with devices.private_random_state(place):
+            self._model, objective = arguments.model(model, *modules, recipe, place)
+        model, first = self._model, feed.step(self._model, 0)
+        largest = max(first, key=lambda batch: batch.inputs.numel())
+        largest = largest if feed.example is None else model.prepare(feed.example)
+        data = {"batches": digest_of_all(first), "validation": digest_of_all(feed.held_out(model))}
+        identity = recipe.facts() | model.identity | data | {"lr": f"{feed.rate(0):.6g}"}
+        host = Host(group, Snapshots(resources.checkpoint, model.identity, model.former))
+
+        limit = resources.memory or devices.usable(place)
+        with model.running(training=True):
+            costs = tuple(model.measure(largest, limit - devices.used(place), objective))
+        devices.release(place)
+        name = engine.node.member(engine.node.id).name
+        own = Machine(engine.node.id, name, str(place), devices.used(place), limit, costs)
+
+        shard, bits = (
+            TorchShard(model, AdamW(recipe.weight_decay)),
+            torch.finfo(getattr(torch, recipe.dtype)).bits,
+        )
+        work = Work(
+            [*map(shard.size, model.units)], model.tied, len(first), recipe.split, recipe.compression, bits
+        )
+        sharing = Sharing(group, model, shard, work, [cost.output for cost in costs])
+        sharing.chooser.on_choice = on_choice
+        self._stage = TorchStage(recipe, feed, model, objective, shard, sharing, engine.mailbox)
+        self._run = Run(host, self._stage, own, work, identity, resources.checkpoint_every, on_plan)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+    @property
+    def plan(self) -> Plan:
+        """The latest: its `split`, its `reason`, and its `stages`. Print it."""
+        return self._run.plan
+
+    @property
+    def step(self) -> int:
+        """The steps that the run has made, with those before a resume or before this machine joined."""
+        return len(self._run.progress.losses)
+
+    @property
+    def losses(self) -> dict[int, float]:
+        """By step, from 1."""
+        return dict(enumerate(self._run.progress.losses, 1))
+
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        """What `gather` gives, in its order, as tensors on the meta device."""
+        return {
+            name: slot.meta.detach() for unit in self._model.units for name, slot in unit.changing.items()
+        }
+
+    @property
+    def untrained(self) -> list[str]:
+        """The tensors of a language model's files that training leaves as they are."""
+        return list(self._model.untrained) if isinstance(self._model, LanguageModel) else []
+
+    @property
+    def adapter_config(self) -> dict[str, Any] | None:
+        """With LoRA: what peft's adapter_config.json should hold."""
+        return self._model.adapter_config if isinstance(self._model, LanguageModel) else None
+
+    def train(self, count: int) -> Iterator[Report]:
+        """Yield a report of each step until the run has made `count`, and then save.
+
+        Steps that are replayed after a loss are not reported again. A machine that has missed steps gets
+        the report of the latest.
+        """
+        return self._run.train(whole("count", count, least=0))
+
+    def evaluate(self) -> float | None:
+        """The mean loss over `validation`."""
+        if not len(self._feed.validation):
+            raise ValueError("evaluate needs micro-batches: give the Pipeline validation=.")
+        return self._run.evaluate()
+
+    def generate(self, prompt: Sequence[int], count: int, *, stop: Iterable[int] = ()) -> list[int] | None:
+        """The likeliest next token, `count` times or until it is one of `stop`. For short samples."""
+        if not isinstance(self._model, LanguageModel):
+            raise TypeError("generate needs a language model.")
+        ids = self._model.prepare({"input_ids": torch.as_tensor(prompt)[None]}).inputs[0].tolist()
+        count, stop = whole("count", count, least=0), sorted(whole("stop", token, least=0) for token in stop)
+        return self._run.generate(ids, count, stop)
+
+    def gather(self, write: Callable[[str, Tensor], object] | None) -> bool:
+        """Call `write(name, tensor)` for each of `trained`, one at a time. None only serves the others.
+
+        False if the group went on before this machine had them all.
+        """
+        return self._run.gather(write)
+
+    def close(self) -> None:
+        """Save this machine's units to its checkpoint folder, and free them. The group stays open."""
+        self._run.close()
+
+
+class Pipeline(RecipePipeline):
     """Trains a model with AdamW on the members of a group, none of which need hold all of it.
 
     Every machine runs the same program, and makes the same calls in the same order, from one thread. The
@@ -94,168 +210,19 @@ class Pipeline:
     ) -> None:
         if not isinstance(group, Group):
             raise TypeError(f"group must be what ringlet.join returns, not a {type(group).__name__}.")
-        self._job = job = arguments.job(
-            batches, validation, lr, weight_decay, max_grad_norm, seed, split, compression
+        recipe = Recipe.of(
+            lora_rank=lora_rank,
+            weight_decay=weight_decay,
+            max_grad_norm=max_grad_norm,
+            seed=seed,
+            dtype=str(dtype).removeprefix("torch."),
+            split=split,
+            compression=compression,
         )
         every = None if checkpoint_every is None else whole("checkpoint_every", checkpoint_every, least=1)
         memory = None if memory is None else whole("memory, in bytes,", memory, least=1)
-        place, engine = devices.choose(device), dispatcher_of(group).engine
-        with devices.private_random_state(place):
-            self._model = arguments.model(model, loss, weights, lora_rank, job.seed, dtype, place)
-        first = prepare_all(self._model, job.batches(0), "batches(0)")
-        largest = (
-            max(first, key=lambda b: b.inputs.numel()) if example is None else self._model.prepare(example)
+        feed = Feed(batches, validation, lr, example)
+        resources = Resources(None if device is None else str(device), memory, checkpoint, every)
+        super().__init__(
+            group, model, feed, recipe, resources, on_plan or (lambda _: None), None, (loss, weights)
         )
-        identity = arguments.identity(job, self._model, first, dtype)
-        self._snapshots = Snapshots(checkpoint, self._model.identity, self._model.former)
-
-        limit = memory or devices.usable(place)
-        with self._model.running(training=True):
-            costs = tuple(self._model.measure(largest, limit - devices.used(place)))
-        devices.release(place)
-        name = engine.node.member(engine.node.id).name
-        own = Machine(engine.node.id, name, str(place), devices.used(place), limit, costs)
-
-        self._shard = shard = Shard(self._model)
-        self._exchange = Exchange(engine, self._snapshots)
-        self._replication = Replication(self._model, shard, self._snapshots, self._exchange, every)
-        work = Work(self._model.units, self._model.tied, len(first), compression, 8 * dtype.itemsize)
-        self._sharing = Sharing(group, self._model, shard, work, [cost.output for cost in costs])
-        self._placement = Placement(
-            own,
-            work,
-            split,
-            identity,
-            shard,
-            self._snapshots,
-            self._exchange,
-            self._replication,
-            on_plan or (lambda plan: None),
-        )
-        tasks = Tasks(job, self._model, shard, engine.mailbox, self._sharing)
-        self._trainer = Trainer(self._placement, self._replication, tasks, engine.mailbox)
-        self._rounds, self._monitor, self._member = Rounds(group), engine.monitor, engine.node.id
-        self._position: Position = (0, 0)
-        self._closed = False
-        try:
-            while self._placement.announced is None:
-                self._round(None)
-        except BaseException:
-            self.close()
-            raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.close()
-
-    @property
-    def plan(self) -> Plan:
-        """The latest: its `split`, its `reason`, and its `stages`. Print it."""
-        assert self._placement.announced is not None
-        return self._placement.announced
-
-    @property
-    def step(self) -> int:
-        """The steps that the run has made, with those before a resume or before this machine joined."""
-        return len(self._placement.progress.losses)
-
-    @property
-    def losses(self) -> dict[int, float]:
-        """By step, from 1."""
-        return dict(enumerate(self._placement.progress.losses, 1))
-
-    @property
-    def trained(self) -> dict[str, Tensor]:
-        """What `gather` gives, in its order, as tensors on the meta device."""
-        return {
-            name: slot.meta.detach() for unit in self._model.units for name, slot in unit.changing.items()
-        }
-
-    @property
-    def untrained(self) -> list[str]:
-        """The tensors of a language model's files that training leaves as they are."""
-        return list(self._model.untrained) if isinstance(self._model, LanguageModel) else []
-
-    @property
-    def adapter_config(self) -> dict[str, Any] | None:
-        """With LoRA: what peft's adapter_config.json should hold."""
-        return self._model.adapter_config if isinstance(self._model, LanguageModel) else None
-
-    def train(self, count: int) -> Iterator[Report]:
-        """Yield a report of each step until the run has made `count`, and then save.
-
-        Steps that are replayed after a loss are not reported again. A machine that has missed steps gets
-        the report of the latest.
-        """
-        return self._train(whole("count", count, least=0))
-
-    def evaluate(self) -> float | None:
-        """The mean loss over `validation`."""
-        if not len(self._job.validation):
-            raise ValueError("evaluate needs micro-batches: give the Pipeline validation=.")
-        loss: float | None = self._call(Request(Task.EVALUATE, self._position))
-        return loss
-
-    def generate(self, prompt: Sequence[int], count: int, *, stop: Iterable[int] = ()) -> list[int] | None:
-        """The likeliest next token, `count` times or until it is one of `stop`. For short samples."""
-        if not isinstance(self._model, LanguageModel):
-            raise TypeError("generate needs a language model.")
-        ids = self._model.prepare({"input_ids": torch.as_tensor(prompt)[None]}).inputs[0].tolist()
-        count, stop = whole("count", count, least=0), sorted(whole("stop", token, least=0) for token in stop)
-        tokens: list[int] | None = self._call(Request(Task.GENERATE, self._position, ids, count, stop))
-        return tokens
-
-    def gather(self, write: Callable[[str, Tensor], object] | None) -> bool:
-        """Call `write(name, tensor)` for each of `trained`, one at a time. None only serves the others.
-
-        False if the group went on before this machine had them all.
-        """
-        return bool(self._call(Request(Task.GATHER, self._position), Receiver(write) if write else None))
-
-    def close(self) -> None:
-        """Save this machine's units to its checkpoint folder, and free them. The group stays open."""
-        if not self._closed:
-            self._closed = True
-            self._monitor.stage(None, self.step)
-            try:
-                self._rounds.close()
-                self._placement.close()
-                self._replication.close(self._placement.progress.losses)
-            finally:
-                self._exchange.withdraw()
-                self._snapshots.close()
-                self._shard.keep((), self._placement.progress.version)
-
-    def _train(self, count: int) -> Iterator[Report]:
-        self._placement.goal = count
-        while True:
-            report = self._placement.progress.report
-            if report and self._position[0] < report.step <= count:
-                self._position = report.step, 0
-                yield report
-            elif self.step < count:
-                self._round(Request(Task.TRAIN, self._position))
-            else:
-                break
-        self._call(Request(Task.SAVE, self._position))
-
-    def _call(self, request: Request, receiver: Receiver | None = None) -> Any:
-        result = None
-        while self._placement.progress.position <= request.position:
-            result = self._round(request, receiver)
-        self._position = request.position[0], request.position[1] + 1
-        return result
-
-    def _round(self, request: Request | None, receiver: Receiver | None = None) -> Any:
-        result = self._rounds.run(lambda round: self._trainer.round(round, request, receiver))
-        plan = self._placement.plan or self._placement.coming
-        own = plan and plan.stage_of(self._member)
-        self._monitor.stage(f"{own.holds} on {own.device}" if own else "", self.step)
-        return result
-
-
-def report_choices(pipeline: Pipeline, on_choice: Callable[[str], object]) -> None:
-    """For `ringlet finetune`, which prints what "auto" chooses."""
-    pipeline._sharing.chooser.on_choice = on_choice

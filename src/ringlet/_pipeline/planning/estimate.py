@@ -9,14 +9,26 @@ import numpy.typing as npt
 
 from ringlet._pipeline.planning.plan import in_flight
 from ringlet._wire import Count, Packed
-from ringlet.torch._stage.model import Unit
-from ringlet.torch._stage.profile import Cost
 
 Table = npt.NDArray[np.float64]
 
 # What freed activations leave unusable in the allocator, and what the network's buffers take.
 FRAGMENTATION = 1.25
 BUFFER_BYTES = 24 << 20
+
+
+class Cost(Packed, frozen=True):
+    """For one micro-batch."""
+
+    #: Forward and backward together, and forward alone.
+    seconds: float = 0.0
+    forward_seconds: float = 0.0
+    #: Bytes that the forward pass keeps for the backward pass.
+    kept: Count = 0
+    #: Bytes that go to the next unit.
+    output: Count = 0
+    #: Bytes that are needed only while the unit runs.
+    scratch: Count = 0
 
 
 class Machine(Packed, frozen=True):
@@ -34,10 +46,25 @@ class Machine(Packed, frozen=True):
 
 
 @dataclass(frozen=True)
+class Size:
+    """Of a unit, which is never split between machines. It is the same on all of them."""
+
+    #: "embedding" or "head". Empty for the numbered layers.
+    role: str
+    layers: range
+    #: In memory, with the gradients and the optimiser's state.
+    resident_bytes: int
+    trained_bytes: int
+    #: What training changes, which is what a copy of the unit holds.
+    state_bytes: int
+
+
+@dataclass(frozen=True)
 class Work:
-    units: Sequence[Unit]
+    units: Sequence[Size]
     tied: bool
     micro_batches: int
+    split: str = "auto"
     compression: str | None = None
     #: Of an activation, uncompressed.
     bits: int = 32

@@ -9,7 +9,7 @@ LEAST_SECONDS, MOST_SECONDS = 5.0, 600.0
 
 
 class Paces:
-    """Every member feeds it the same figures, so all come to the same result in the same round."""
+    """Every member feeds it the same figures, so all come to the same result in the same attempt."""
 
     def __init__(self) -> None:
         #: Each member's time over the time that was predicted for it, in the latest full window.

@@ -4,7 +4,7 @@ from ringlet._text import printable
 from ringlet._wire import Count, Packed
 
 
-class Stage(Packed, frozen=True):
+class Assignment(Packed, frozen=True):
     """One machine's part. In data parallelism that is the whole model, and for a spare it is nothing."""
 
     member: str
@@ -42,15 +42,15 @@ class Plan(Packed, frozen=True):
     split: str
     reason: str
     #: In the order of the pipeline, with spares last.
-    stages: tuple[Stage, ...]
+    stages: tuple[Assignment, ...]
     #: What a step is expected to take.
     seconds: float
 
     @property
-    def working(self) -> tuple[Stage, ...]:
+    def working(self) -> tuple[Assignment, ...]:
         return tuple(stage for stage in self.stages if stage.units)
 
-    def stage_of(self, member: str) -> Stage | None:
+    def stage_of(self, member: str) -> Assignment | None:
         return next((stage for stage in self.stages if stage.member == member), None)
 
     def units_of(self, member: str) -> list[int]:

@@ -1,6 +1,6 @@
 """Choosing the split, the order of the machines and the cuts. There is no I/O here.
 
-Every member runs this on the same figures, and comes to the same plan.
+The first member runs this, and tells the others, as floating-point sums may differ between machines.
 """
 
 import math
@@ -13,10 +13,9 @@ from msgspec.structs import replace
 
 from ringlet._errors import RingletError
 from ringlet._pipeline.planning import estimate
-from ringlet._pipeline.planning.estimate import Machine, Options, Work
-from ringlet._pipeline.planning.plan import Plan, Stage, size_in_words
+from ringlet._pipeline.planning.estimate import Cost, Machine, Options, Work
+from ringlet._pipeline.planning.plan import Assignment, Plan, size_in_words
 from ringlet._text import printable
-from ringlet.torch._stage.profile import Cost
 
 # Estimates are rough. Within this factor and these seconds of the fastest plan, data parallelism is
 # preferred as a loss costs it nothing, and a pipeline uses more machines as each then needs less memory.
@@ -102,8 +101,7 @@ class Planner:
         if gain <= LEAST_GAIN * present + LEAST_GAIN_SECONDS:
             return None
         taken = [set(stage.units) - set(plan.units_of(stage.member)) for stage in better.stages]
-        # Each trained weight travels with AdamW's two moments.
-        nbytes = 3 * max(sum(self._work.units[unit].trained_bytes for unit in units) for units in taken)
+        nbytes = max(sum(self._work.units[unit].state_bytes for unit in units) for units in taken)
         return better if gain * steps > 8 * nbytes / self._slowest_link() else None
 
     def _seconds_of(self, plan: Plan) -> float:
@@ -141,7 +139,7 @@ class Planner:
         stages = *self._stages(chain.machines, chain.cuts), *self._spares(chain.machines)
         return Plan("pipeline", "", stages, chain.seconds)
 
-    def _spares(self, used: Sequence[Machine]) -> list[Stage]:
+    def _spares(self, used: Sequence[Machine]) -> list[Assignment]:
         return [self._stage(machine, 0, 0, 0, 1) for machine in self._machines if machine not in used]
 
     def _orders(self) -> Iterator[Sequence[Machine]]:
@@ -219,13 +217,13 @@ class Planner:
             f"Add a machine, or use {_SMALLER}"
         )
 
-    def _stages(self, order: Sequence[Machine], cuts: Sequence[int]) -> list[Stage]:
+    def _stages(self, order: Sequence[Machine], cuts: Sequence[int]) -> list[Assignment]:
         return [
             self._stage(machine, start, stop, len(order) - 1 - place, len(order))
             for place, (machine, (start, stop)) in enumerate(zip(order, pairwise(cuts), strict=True))
         ]
 
-    def _stage(self, machine: Machine, start: int, stop: int, later: int, count: int) -> Stage:
+    def _stage(self, machine: Machine, start: int, stop: int, later: int, count: int) -> Assignment:
         options, embeds = self._at(machine, later, count), self._work.tied and count > 1 and not later
         units = [*self._work.units[:embeds], *self._work.units[start:stop]]
         layers = [layer for unit in units[embeds:] for layer in unit.layers]
@@ -233,7 +231,7 @@ class Planner:
         if layers:
             words.append(f"layers {layers[0]}-{layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}")
         words += [unit.role for unit in units[1:] if unit.role]
-        return Stage(
+        return Assignment(
             *(machine.member, machine.name, machine.device, start, stop, embeds),
             *(", ".join(words) or "nothing", layers[0] if layers else 0, len(layers)),
             *(int(options.memory[start, stop]), machine.limit),
@@ -262,7 +260,7 @@ _ALONE = "One machine holds the whole model."
 _SMALLER = "bfloat16, LoRA, shorter sequences or a smaller model."
 
 
-def _shortage(short: Sequence[Stage]) -> str:
+def _shortage(short: Sequence[Assignment]) -> str:
     missing = size_in_words(sum(stage.memory - stage.limit for stage in short))
     details = "; ".join(
         f"{printable(stage.name)} would need {size_in_words(stage.memory)} "

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from ringlet._group.engine import Engine
-from ringlet._pipeline.recovery.snapshots import Snapshots, Version
+from ringlet._pipeline.progress import Version
+from ringlet._pipeline.recovery.snapshots import Snapshots
 from ringlet._transfer import Download, Entry, Spool, entry_digest
 
 BLOCK_BYTES = 4 << 20
@@ -41,7 +42,7 @@ class _Offer:
             return file.read(BLOCK_BYTES)
 
 
-class Exchange:
+class Courier:
     """Serves one version at a time."""
 
     def __init__(self, engine: Engine, snapshots: Snapshots) -> None:

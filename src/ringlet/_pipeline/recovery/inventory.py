@@ -1,15 +1,11 @@
 """What members tell each other when they meet, and the newest weights that they have between them."""
 
-import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
-from ringlet._network.transport import speed
 from ringlet._pipeline.planning.estimate import Machine
-from ringlet._pipeline.progress import Position, Progress
-from ringlet._pipeline.recovery.snapshots import INITIAL, Version
-from ringlet._pipeline.running.attempts import Round
+from ringlet._pipeline.progress import INITIAL, Position, Progress, Version
 from ringlet._wire import Count, Packed
 
 log = logging.getLogger("ringlet")
@@ -22,27 +18,12 @@ class Inventory(Packed, frozen=True):
     machine: Machine
     #: Bits a second from each other member.
     links: dict[str, Count]
-    #: Whether it has been in every round since its last inventory, and the steps and position that it knows
+    #: Whether it has been in every attempt since its last inventory, and the steps and position that it knows
     #: of. None if it has no progress.
     standing: tuple[bool, Count, Position] | None
     #: The units in its memory, and on its disk.
     live: Holding | None
     stored: list[Holding]
-
-
-def measure_links(round: Round, known: Mapping[str, int]) -> dict[str, int]:
-    """Each member starts with the next in rank, so that two rarely measure one link at once."""
-    node, rank, links = round.node, round.members.index(round.me), {}
-    for member in round.members[rank + 1 :] + round.members[:rank]:
-
-        async def measure(member: str = member) -> int:
-            with contextlib.suppress(OSError):
-                if (peer := node.mesh.peer(member)) and peer.info:
-                    return (await speed.measure(node.connector, peer, both=False)).back
-            return 0
-
-        links[member] = known.get(member) or node.thread.run(measure)
-    return links
 
 
 def newest_whole(

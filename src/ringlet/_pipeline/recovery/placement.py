@@ -1,32 +1,29 @@
 """Agreeing on a plan and on the weights to go on from, and moving the units to where the plan has them."""
 
 import logging
-import time
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
 from ringlet._errors import PeerLost, RingletError
 from ringlet._group.runner import Runner
-from ringlet._pipeline.host import Background
+from ringlet._pipeline.host import Background, Host
 from ringlet._pipeline.planning.estimate import Machine, Work
 from ringlet._pipeline.planning.pace import Paces
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.planning.planner import DoesNotFit, Planner
-from ringlet._pipeline.progress import Progress
+from ringlet._pipeline.progress import INITIAL, Progress
 from ringlet._pipeline.recovery import inventory
-from ringlet._pipeline.recovery.courier import Exchange
 from ringlet._pipeline.recovery.inventory import Inventory
 from ringlet._pipeline.recovery.replication import Replication
-from ringlet._pipeline.recovery.snapshots import INITIAL, Damaged, Snapshots
-from ringlet._pipeline.running.attempts import Round, RoundFailed, Unanimous
+from ringlet._pipeline.running.attempts import Attempt, AttemptFailed, Unanimous
+from ringlet._pipeline.stage import Shard
 from ringlet._text import printable
-from ringlet.torch._stage.shard import Shard
 
 log = logging.getLogger("ringlet")
 
 # Moves in a row that may fail while no member is lost.
-ATTEMPTS = 5
+TRIES = 5
 # The group waits this long for a member to load its new units, and then trains on by the old plan.
 LOADING_PATIENCE = 1.0
 
@@ -36,19 +33,17 @@ class Placement:
 
     def __init__(
         self,
+        host: Host,
         own: Machine,
         work: Work,
-        split: str,
         identity: dict[str, str],
         shard: Shard,
-        snapshots: Snapshots,
-        exchange: Exchange,
         replication: Replication,
         on_plan: Callable[[Plan], object],
     ) -> None:
-        self._own, self._work, self._split, self._identity = own, work, split, identity
-        self._shard, self._snapshots = shard, snapshots
-        self._exchange, self._replication, self._on_plan = exchange, replication, on_plan
+        self._own, self._work, self._identity = own, work, identity
+        self._host, self._shard, self._snapshots = host, shard, host.snapshots
+        self._replication, self._on_plan = replication, on_plan
         #: Its `run` is empty until the first inventory.
         self.progress = Progress("", INITIAL, INITIAL, [])
         #: The plan whose units are loaded, if all of them still are, and the one to move to.
@@ -69,33 +64,40 @@ class Placement:
         self._loading: tuple[Plan, Background] | None = None
         self._failures = 0
 
-    def tag(self, round: Round) -> str:
-        """Names the inventory that still holds for this round's members, if one does."""
-        return self._tag if round.runner is self._runner and round.members == self._members else ""
+    def tag(self, attempt: Attempt) -> str:
+        """Names the inventory that still holds for this attempt's members, if one does."""
+        return self._tag if attempt.runner is self._runner and attempt.members == self._members else ""
 
-    def take_inventory(self, round: Round) -> None:
+    def take_inventory(self, attempt: Attempt) -> None:
         """Take stock after a loss or a join, and plan anew."""
         self._tag, shard, progress = "", self._shard, self.progress
         self._replication.reset()
-        self._links = inventory.measure_links(round, self._links)
+        # Each member starts with the next in rank, so that two rarely measure one link at once.
+        rank = attempt.members.index(attempt.me)
+        others = attempt.members[rank + 1 :] + attempt.members[:rank]
+        self._links = {
+            member: self._links.get(member) or self._host.measure_link(member) for member in others
+        }
         own = Inventory(
             self._identity,
-            replace(self._own, pace=self._paces.latest.get(round.me)),
+            replace(self._own, pace=self._paces.latest.get(attempt.me)),
             self._links,
-            (round.runner is self._runner, len(progress.losses), progress.position) if progress.run else None,
+            (attempt.runner is self._runner, len(progress.losses), progress.position)
+            if progress.run
+            else None,
             (shard.version, shard.units) if shard.version else None,
             list(self._snapshots.holdings().items()),
         )
-        inventories = self._inventories = round.gather(own, Inventory)
+        inventories = self._inventories = attempt.gather(own, Inventory)
         standings = {member: each.standing for member, each in inventories.items() if each.standing}
         senior = max(standings, key=standings.__getitem__, default=None)
-        round.require_equal({member: each.identity for member, each in inventories.items()}, senior)
-        progress = self._continued(round, senior) if senior else self._resumed(round)
-        outcome = round.share(round.members[0], lambda: self._choose(running=bool(senior)), Plan | str)
+        attempt.require_equal({member: each.identity for member, each in inventories.items()}, senior)
+        progress = self._continued(attempt, senior) if senior else self._resumed(attempt)
+        outcome = attempt.share(attempt.members[0], lambda: self._choose(running=bool(senior)), Plan | str)
         if isinstance(outcome, str) and not senior:
             raise Unanimous(RingletError(printable(outcome, 2000)))
         self.progress, self._paces = progress, Paces()
-        self._runner, self._members, self._tag = round.runner, round.members, round.tag
+        self._runner, self._members, self._tag = attempt.runner, attempt.members, attempt.tag
         intact = progress.plan and all(
             stage.member in inventories and inventories[stage.member].live == (progress.version, stage.units)
             for stage in progress.plan.working
@@ -105,7 +107,7 @@ class Placement:
             self.shortage = ""
             self._announce(outcome)
         elif not intact:
-            self.short_since = self.short_since if self.shortage else time.monotonic()
+            self.short_since = self.short_since if self.shortage else self._host.now()
             self.shortage = outcome
 
     def prepared(self) -> bool:
@@ -123,57 +125,53 @@ class Placement:
                 shard.keep(units, INITIAL)
                 shard.load_frozen(units)
 
-        self._loading = self.coming, Background("ringlet-load", load)
+        self._loading = self.coming, self._host.background("ringlet-load", load)
         return self._loading[1].done(LOADING_PATIENCE)
 
-    def move(self, round: Round) -> None:
+    def move(self, attempt: Attempt) -> None:
         plan, shard, replication = self.coming, self._shard, self._replication
         assert plan is not None
-        version, losses, units = self.progress.version, self.progress.losses, plan.units_of(round.me)
+        version, losses, units = self.progress.version, self.progress.losses, plan.units_of(attempt.me)
         if self._loading:
             self._loading[1].done(None)
         replication.reset()
         self.plan, self._loading, tag, self._tag = None, None, self._tag, ""
         live = shard.units if shard.version == version else []
         stored = [unit for unit in units if unit not in live and unit in replication.units and version.step]
-        holders = replication.publish(round, version, stored, losses) if version.step else {}
+        holders = replication.publish(attempt, version, stored, losses) if version.step else {}
 
         def load() -> str:
-            started = time.monotonic()
+            started = self._host.now()
             try:
-                self._exchange.fetch(version, stored, holders, round.check)
+                self._host.courier.fetch(version, stored, holders, attempt.check)
             except OSError as error:
                 return f"{self._own.name} could not fetch the trained state: {error}"
             shard.fetch([unit for unit in units if unit not in live], initial=not version.step)
             shard.keep(units, version)
             shard.load_frozen(units)
-            try:
-                for unit in stored:
-                    with self._snapshots.reading(version, unit) as read:
-                        shard.load_state(unit, read)
-            except Damaged:
+            if not all(self._snapshots.read(version, unit, shard.load_state) for unit in stored):
                 return f"{self._own.name} has a damaged file"
             for unit in set(units) - set(shard.units):
                 shard.load_state(unit, None)
-            log.info("loaded this machine's part in %.1f s", time.monotonic() - started)
+            log.info("loaded this machine's part in %.1f s", self._host.now() - started)
             return ""
 
-        if failure := "; ".join(filter(None, round.conclude(load, str).values())):
+        if failure := "; ".join(filter(None, attempt.conclude(load, str).values())):
             self._failures += 1
-            if self._failures >= ATTEMPTS:
+            if self._failures >= TRIES:
                 failure = printable(failure, 2000)
                 raise Unanimous(PeerLost(f"The model cannot be loaded at step {version.step}: {failure}."))
             if self.progress.plan is None:  # An older checkpoint is a start like any other.
                 self.progress = replace(self.progress, run="")
-            raise RoundFailed
+            raise AttemptFailed
         self.plan, self.coming, self._tag, self._failures = plan, None, tag, 0
         self.progress = replace(self.progress, plan=plan)
         self._paces.restart()
 
-    def note_step(self, round: Round, spent: Mapping[str, float], shares: Mapping[str, int]) -> None:
+    def note_step(self, attempt: Attempt, spent: Mapping[str, float], shares: Mapping[str, int]) -> None:
         """Plan anew if the members' speeds have turned out otherwise. `shares` counts their micro-batches."""
         plan, predicted = self.plan, {}
-        if plan is None or self.coming or len(round.members) == 1:
+        if plan is None or self.coming or len(attempt.members) == 1:
             return
         for stage in plan.working:
             costs = [self._inventories[stage.member].machine.costs[unit] for unit in stage.units]
@@ -185,9 +183,11 @@ class Placement:
         def improve() -> Plan | None:
             # A program may train in several calls, so at least as many steps are expected as it has made.
             made = self.progress.version.step
-            return self._planner(self._paces.latest).improve(plan, self._split, max(self.goal - made, made))
+            return self._planner(self._paces.latest).improve(
+                plan, self._work.split, max(self.goal - made, made)
+            )
 
-        if better := round.share(round.members[0], improve, Plan | None):
+        if better := attempt.share(attempt.members[0], improve, Plan | None):
             self._paces.lengthen()
             self._announce(better)
 
@@ -195,26 +195,26 @@ class Placement:
         if self._loading:
             self._loading[1].cancel(LOADING_PATIENCE)
 
-    def _continued(self, round: Round, senior: str) -> Progress:
-        progress: Progress = round.share(senior, lambda: self.progress, Progress)
+    def _continued(self, attempt: Attempt, senior: str) -> Progress:
+        progress: Progress = attempt.share(senior, lambda: self.progress, Progress)
         version = inventory.newest_whole(self._inventories.values(), self._replication.units, progress)
         if version.step < progress.version.step:
             log.warning("going back from step %d to the copy of step %d", len(progress.losses), version.step)
         return replace(progress, version=version)
 
-    def _resumed(self, round: Round) -> Progress:
+    def _resumed(self, attempt: Attempt) -> Progress:
         version = inventory.newest_whole(self._inventories.values(), self._replication.units, None)
         losses: list[float] | None = []
         if version.step:
-            found = round.gather(self._snapshots.losses(version), list[float] | None)  # type: ignore[arg-type]
+            found = attempt.gather(self._snapshots.losses(version), list[float] | None)  # type: ignore[arg-type]
             if not (losses := next(filter(None, found.values()), None)):
-                raise RoundFailed  # The damaged files have been set aside.
+                raise AttemptFailed  # The damaged files have been set aside.
             log.info("resuming from the checkpoint of step %d", version.step)
-        return Progress(round.tag, version, version, losses or [])
+        return Progress(attempt.tag, version, version, losses or [])
 
     def _choose(self, *, running: bool) -> Plan | str:
         try:
-            return self._planner({}).choose(self._split, running=running)
+            return self._planner({}).choose(self._work.split, running=running)
         except DoesNotFit as error:
             return str(error)
 

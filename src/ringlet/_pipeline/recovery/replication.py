@@ -1,18 +1,16 @@
 """Keeping a recent copy of every unit's trained state on a second machine, and in every checkpoint folder."""
 
 import logging
-import time
 from collections.abc import Callable
 from enum import IntEnum
 
-from ringlet._pipeline.host import Background
+from ringlet._pipeline.host import Background, Host
+from ringlet._pipeline.planning.estimate import Work
 from ringlet._pipeline.planning.plan import Plan
-from ringlet._pipeline.recovery.courier import Exchange
-from ringlet._pipeline.recovery.snapshots import INITIAL, Snapshots, Version
-from ringlet._pipeline.running.attempts import Round
+from ringlet._pipeline.progress import INITIAL, Version
+from ringlet._pipeline.running.attempts import Attempt
+from ringlet._pipeline.stage import Shard
 from ringlet._wire import Count
-from ringlet.torch._stage.model import Model
-from ringlet.torch._stage.shard import Shard
 
 log = logging.getLogger("ringlet")
 
@@ -40,16 +38,14 @@ class Copy(IntEnum):
 class Replication:
     """The old copy stays until the new one is whole everywhere. For the training thread only."""
 
-    def __init__(
-        self, model: Model, shard: Shard, snapshots: Snapshots, exchange: Exchange, every: int | None
-    ) -> None:
-        self._shard, self._snapshots, self._exchange, self._every = shard, snapshots, exchange, every
+    def __init__(self, host: Host, work: Work, shard: Shard, every: int | None) -> None:
+        self._host, self._shard, self._snapshots, self._every = host, shard, host.snapshots, every
         #: The units that training changes.
-        self.units = [number for number, unit in enumerate(model.units) if unit.changing]
-        self._nbytes = 3 * sum(unit.trained_bytes for unit in model.units)
+        self.units = [number for number, unit in enumerate(work.units) if unit.state_bytes]
+        self._nbytes = sum(unit.state_bytes for unit in work.units)
         #: The latest version that these members have copied.
         self.whole = INITIAL
-        self.durable = snapshots.durable
+        self.durable = host.snapshots.durable
         #: Copies in a row that did not arrive.
         self.failures = 0
         self._pending: Version | None = None
@@ -74,7 +70,7 @@ class Replication:
         if since > 0 and self._every:
             passed = step // self._every > (step - since) // self._every
             return Copy.WANTED if passed else Copy.RESTING
-        return Copy.RESTED if since > 0 and time.monotonic() >= self._due_at else Copy.RESTING
+        return Copy.RESTED if since > 0 and self._host.now() >= self._due_at else Copy.RESTING
 
     def note(self, states: list[Copy]) -> bool:
         """Take in every member's `state`, and say whether a copy should begin."""
@@ -94,48 +90,48 @@ class Replication:
         self.failures = self.failures + 1 if Copy.FAILED in states else 0
         return Copy.FAILED in states or Copy.WANTED in states or set(states) == {Copy.RESTED}
 
-    def hurry(self, round: Round, plan: Plan | None, version: Version, losses: list[float]) -> bool:
+    def hurry(self, attempt: Attempt, plan: Plan | None, version: Version, losses: list[float]) -> bool:
         """Whether `version` is whole. If not, its copy goes ahead of an older one."""
         if version not in (self.whole, self._pending):
             if self._work:
                 self._work.cancel()
-            self.begin(round, plan, version, losses)
+            self.begin(attempt, plan, version, losses)
         return version == self.whole
 
-    def begin(self, round: Round, plan: Plan | None, version: Version, losses: list[float]) -> None:
+    def begin(self, attempt: Attempt, plan: Plan | None, version: Version, losses: list[float]) -> None:
         """A checkpoint folder gets every unit. Without one, a stage gets those of the stage before."""
-        started, snapshots = time.monotonic(), self._snapshots
+        started, snapshots = self._host.now(), self._snapshots
         wanted = self.units if snapshots.durable else []
-        if plan and plan.split == "pipeline" and round.runner.membership.terms.elastic and not wanted:
+        if plan and plan.split == "pipeline" and attempt.runner.membership.terms.elastic and not wanted:
             order = [stage.member for stage in plan.stages]
-            if round.me in order and len(order) > 1:
+            if attempt.me in order and len(order) > 1:
                 wanted = [
-                    unit for unit in plan.units_of(order[order.index(round.me) - 1]) if unit in self.units
+                    unit for unit in plan.units_of(order[order.index(attempt.me) - 1]) if unit in self.units
                 ]
-        holders = self.publish(round, version, wanted, losses)
+        holders = self.publish(attempt, version, wanted, losses)
 
         def work(check: Callable[[], None]) -> None:
-            self._exchange.fetch(version, wanted, holders, check)
+            self._host.courier.fetch(version, wanted, holders, check)
             snapshots.sync(version)
             rest = max(
-                REST * (time.monotonic() - started), min(self._nbytes / DISK_BYTES_PER_SECOND, LONGEST_REST)
+                REST * (self._host.now() - started), min(self._nbytes / DISK_BYTES_PER_SECOND, LONGEST_REST)
             )
-            self._due_at = time.monotonic() + rest
+            self._due_at = self._host.now() + rest
 
-        self._pending, self._work = version, Background("ringlet-copy", work)
+        self._pending, self._work = version, self._host.background("ringlet-copy", work)
 
     def publish(
-        self, round: Round, version: Version, wanted: list[int], losses: list[float]
+        self, attempt: Attempt, version: Version, wanted: list[int], losses: list[float]
     ) -> dict[str, list[int]]:
         """Write and serve what this member has in memory and anyone wants. Returns what each one serves."""
         live = self._shard.units if self._shard.version == version else []
-        lacking = round.gather([unit for unit in wanted if unit not in live], list[Count])
+        lacking = attempt.gather([unit for unit in wanted if unit not in live], list[Count])
         units = set(live) & set(wanted).union(*lacking.values())
         if units or wanted:
             self._snapshots.begin(version, losses)
         for unit in sorted(units):
-            self._snapshots.write(version, unit, self._shard.state(unit))
-        return round.gather(self._exchange.offer(version), list[Count])
+            self._snapshots.write(version, unit, self._shard.save_state)
+        return attempt.gather(self._host.courier.offer(version), list[Count])
 
     def close(self, losses: list[float]) -> None:
         """Write this member's own units to its checkpoint folder. It needs no other member."""
@@ -145,5 +141,5 @@ class Replication:
         if self.durable and version and self._shard.units and self.whole.step < version.step <= len(losses):
             self._snapshots.begin(version, losses)
             for unit in set(self._shard.units) & set(self.units):
-                self._snapshots.write(version, unit, self._shard.state(unit))
+                self._snapshots.write(version, unit, self._shard.save_state)
             self._snapshots.sync(version)

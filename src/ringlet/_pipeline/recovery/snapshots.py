@@ -10,7 +10,6 @@ import contextlib
 import fcntl
 import logging
 import os
-import re
 import secrets
 import shutil
 import tempfile
@@ -19,39 +18,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
-from torch import Tensor
 
 from ringlet._errors import MismatchError, RingletError
+from ringlet._pipeline.progress import FOLDER, Version
+from ringlet._recipe import differences
 from ringlet._text import printable
-from ringlet._wire import Count, Packed
-from ringlet.torch._stage.model import digest_of
-from ringlet.torch._stage.tensor_files import open_tensors, save_tensors
 
 log = logging.getLogger("ringlet")
 
 FORMAT = 1
-_FOLDER = re.compile(r"step-(\d{8,18})-([0-9a-f]{12})-([0-9a-f]{12})")
 _TEMPORARY = "ringlet-pipeline-"
-
-
-class Version(Packed, frozen=True, order=True):
-    """The weights after a step. A replayed step may round otherwise, so the round that made it is named."""
-
-    step: Count
-    #: Names one start of the job, which lasts as long as any of its members.
-    run: str = ""
-    tag: str = ""
-
-    def __post_init__(self) -> None:
-        if (self.step or self.run or self.tag) and not _FOLDER.fullmatch(self.folder):
-            raise ValueError("not a version")
-
-    @property
-    def folder(self) -> str:
-        return f"step-{self.step:08d}-{self.run}-{self.tag}"
-
-
-INITIAL = Version(0)
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -60,10 +36,6 @@ class Record(msgspec.Struct, frozen=True):
     format: int
     identity: dict[str, str] = {}
     losses: list[float] = []
-
-
-class Damaged(Exception):
-    """The file has been set aside."""
 
 
 class Snapshots:
@@ -92,7 +64,7 @@ class Snapshots:
     def holdings(self) -> dict[Version, list[int]]:
         found = {}
         for path in sorted(self._root.iterdir()):
-            if match := _FOLDER.fullmatch(path.name):
+            if match := FOLDER.fullmatch(path.name):
                 files = (
                     path.glob("unit-[0-9][0-9][0-9][0-9].safetensors") if (path / "run.json").exists() else ()
                 )
@@ -116,31 +88,19 @@ class Snapshots:
                     msgspec.json.encode(Record(FORMAT, self._identity, losses[: version.step]))
                 )
 
-    def write(self, version: Version, unit: int, state: Mapping[str, Tensor]) -> None:
+    def write(self, version: Version, unit: int, save: Callable[[int, Path], None]) -> None:
         if not (file := self.path(version, unit)).exists():
-            tensors = {name: tensor.detach().cpu() for name, tensor in state.items()}
-            digests = {name: digest_of([tensor]) for name, tensor in tensors.items()}
             with self.creating(file) as temporary:
-                save_tensors(temporary, tensors, digests)
+                save(unit, temporary)
 
-    @contextlib.contextmanager
-    def reading(self, version: Version, unit: int) -> Iterator[Callable[[str], Tensor]]:
-        """Gives a function that reads and checks one tensor. Raises `Damaged`."""
-        file = self.path(version, unit)
-
-        def read(name: str) -> Tensor:
-            tensor: Tensor = tensors.get_tensor(name)
-            if digest_of([tensor]) != digests.get(name):
-                raise OSError(f"{name} does not match its digest")
-            return tensor
-
+    def read(self, version: Version, unit: int, load: Callable[[int, Path], None]) -> bool:
+        """False if the file is damaged. It is then set aside."""
         try:
-            with open_tensors(file) as tensors:
-                digests = tensors.metadata() or {}
-                yield read
+            load(unit, self.path(version, unit))
         except OSError as error:
-            self._set_aside(file, error)
-            raise Damaged from None
+            self._set_aside(self.path(version, unit), error)
+            return False
+        return True
 
     @contextlib.contextmanager
     def creating(self, file: Path) -> Iterator[Path]:
@@ -220,11 +180,3 @@ class Snapshots:
         except OSError as error:
             advice = "Use another checkpoint folder" if self.durable else "Set TMPDIR to a folder with room"
             raise RingletError(f"Cannot keep the trained state in {place}: {error}. {advice}.") from None
-
-
-def differences(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
-    return ", ".join(
-        printable(f"{name} ({theirs.get(name)} there, {ours.get(name)} here)")
-        for name in sorted(theirs.keys() | ours.keys())
-        if theirs.get(name) != ours.get(name)
-    )

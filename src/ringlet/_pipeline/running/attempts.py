@@ -1,76 +1,56 @@
-"""The pipeline's use of the elastic loop. One step of the loop is a round: one attempt at one piece of work.
+"""The pipeline's use of the elastic loop. One step of the loop is an attempt at one piece of work.
 
-A round begins and ends with a collective, so all who are left agree on whether it succeeded. Only a round
+An attempt begins and ends with a collective, so all who are left agree on whether it succeeded. Only one
 that succeeded changes the weights.
 """
 
 import hashlib
 import logging
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
-from torch import Tensor
 
-from ringlet._api import Group
 from ringlet._errors import Evicted, MismatchError
 from ringlet._group import failures
-from ringlet._group.collectives import dispatcher_of
 from ringlet._group.stall_detector import ASK_EVERYONE_AFTER, REPORT_AFTER, REPORT_EVERY
-from ringlet._pipeline.recovery.snapshots import differences
+from ringlet._recipe import differences
 from ringlet._training.loop.loop import Step
+from ringlet._training.loop.ports import Peers
 
 log = logging.getLogger("ringlet")
-
-# The loop ends when the pipeline is closed.
-ENDLESS = 1 << 61
-ROW_BYTES = 256
 
 T = TypeVar("T")
 
 
 class MemberLost(Exception):
-    """This member has seen a loss. It must still make the round's last collective."""
+    """This member has seen a loss. It must still make the attempt's last collective."""
 
 
-class RoundFailed(Exception):
+class AttemptFailed(Exception):
     """Every member that is left raises this from the same collective."""
 
 
 class Unanimous(Exception):
-    """Carries an error that every member raises in this round, so that none need leave the group for it."""
+    """Carries an error that every member raises in this attempt, so that none need leave the group for it."""
 
 
-class Round:
-    def __init__(self, group: Group) -> None:
-        self._group, self.node = group, dispatcher_of(group).node
-        self.runner = dispatcher_of(group).runner("a pipeline")
+class Attempt:
+    def __init__(self, peers: Peers) -> None:
+        runner = peers.runner()
+        assert runner is not None
+        self._peers, self.node, self.runner = peers, peers.node, runner
         self.members, self.me = self.runner.members, self.node.id
-        #: The same on all members, and in no other round of any run.
+        #: The same on all members, and in no other attempt of any run.
         self.tag = hashlib.sha256(
             repr((self.runner.membership.view.group, self.members, self.runner.done)).encode()
         ).hexdigest()[:12]
 
     def gather(self, value: object, kind: type[T]) -> dict[str, T]:
         """Every member's `value`, in rank order."""
-        payload = msgspec.msgpack.encode(value)
-        framed, width = len(payload).to_bytes(8, "little") + payload, ROW_BYTES
-        while True:
-            rows = self._group.all_gather(np.frombuffer(framed[:width].ljust(width), np.uint8))
-            self.check_contributors()
-            ends = [8 + int.from_bytes(row[:8].tobytes(), "little") for row in rows]
-            if max(ends) <= width:
-                values = (
-                    msgspec.msgpack.decode(row[8:end].tobytes(), type=kind)
-                    for row, end in zip(rows, ends, strict=True)
-                )
-                return dict(zip(self.members, values, strict=True))
-            width = max(ends)
-
-    def all_reduce(self, tensors: list[Tensor], op: str = "sum", **options: Any) -> None:
-        self._group.all_reduce(tensors, op, **options)
+        payloads = self._peers.all_gather(msgspec.msgpack.encode(value))
         self.check_contributors()
+        return {member: msgspec.msgpack.decode(payload, type=kind) for member, payload in payloads.items()}
 
     def conclude(self, work: Callable[[], T], kind: type[T]) -> dict[str, T]:
         """Do work in which members send to each other, and gather what it gives if all of them finish it."""
@@ -80,7 +60,7 @@ class Round:
             outcome = []
         outcomes = self.gather(outcome, list[kind])  # type: ignore[valid-type]
         if not all(outcomes.values()):
-            raise RoundFailed
+            raise AttemptFailed
         return {member: outcome[0] for member, outcome in outcomes.items()}
 
     def share(self, sender: str, make: Callable[[], T], kind: Any) -> T:
@@ -104,10 +84,10 @@ class Round:
         if self.me in misfits:
             raise error
         log.warning("%s The group goes on without it.", error)
-        raise RoundFailed
+        raise AttemptFailed
 
     def check(self) -> None:
-        """Raise if any member of this round has gone. Any thread may call it."""
+        """Raise if any member of this attempt has gone. Any thread may call it."""
         membership = self.runner.membership
         if self.runner.stopped:
             raise failures.stopped("a pipeline", self.runner.stopped)
@@ -138,36 +118,35 @@ class Round:
 
     def check_contributors(self) -> None:
         if self.runner.members != self.members:
-            raise RoundFailed
+            raise AttemptFailed
 
 
-class Rounds:
+class Attempts:
     """Owns the group's loop.
 
-    A step of the loop stays open until the next round, so that a newcomer is admitted only while the others
+    A step of the loop stays open until the next attempt, so that a newcomer is admitted only while the others
     have more to do.
     """
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._steps = cast(Generator[Step, None, None], group.steps(ENDLESS, drift_every=None))
+    def __init__(self, peers: Peers, steps: Generator[Step, None, None]) -> None:
+        self._peers, self._steps = peers, steps
 
-    def run(self, body: Callable[[Round], T]) -> T | None:
-        """None if the round failed, or this member was evicted in it."""
+    def run(self, body: Callable[[Attempt], T]) -> T | None:
+        """None if the attempt failed, or this member was evicted in it."""
         if (step := next(self._steps, None)) is None:
             raise ValueError("This pipeline is closed, or an error has ended it.")
-        round = Round(self._group)
+        attempt = Attempt(self._peers)
         with step:
             try:
-                return body(round)
-            except RoundFailed:
+                return body(attempt)
+            except AttemptFailed:
                 pass
             except Unanimous as error:
                 raise error.args[0] from None
             except Evicted:
                 raise
             except BaseException as error:
-                round.runner.abandon(error)  # The others are waiting for this member's part.
+                attempt.runner.abandon(error)  # The others are waiting for this member's part.
                 self.close()
                 raise
         return None

@@ -1,30 +1,27 @@
-"""Deciding what each round does, from what the members' programs ask for and what has befallen the group."""
+"""Deciding what each attempt does, from what the programs ask for and what has befallen the group."""
 
 import logging
-import time
+import math
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
 from msgspec.structs import replace
-from torch import Tensor
 
 from ringlet._errors import MismatchError, PeerLost, RingletError
-from ringlet._group.mailbox import Mailbox
+from ringlet._pipeline.host import Host
 from ringlet._pipeline.planning.plan import Plan
-from ringlet._pipeline.progress import Position, Report
-from ringlet._pipeline.recovery.placement import ATTEMPTS, Placement
+from ringlet._pipeline.progress import Position, Report, Version
+from ringlet._pipeline.recovery.placement import TRIES, Placement
 from ringlet._pipeline.recovery.replication import Copy, Replication
-from ringlet._pipeline.recovery.snapshots import Version
-from ringlet._pipeline.running.attempts import Round, Unanimous
-from ringlet._pipeline.running.tasks import Tasks
+from ringlet._pipeline.running.attempts import Attempt, Unanimous
+from ringlet._pipeline.stage import Part, Stage
 from ringlet._text import printable
 from ringlet._wire import Count, Packed
-from ringlet.torch._stage.channel import BOX
 
 log = logging.getLogger("ringlet")
 
-# How long a round that only waits takes. Newcomers are admitted between two rounds.
+# How long an attempt that only waits takes. Newcomers are admitted between two attempts.
 IDLE_SECONDS = 0.2
 REPORT_EVERY = 60.0
 
@@ -37,7 +34,7 @@ class Task(IntEnum):
     GATHER = 5
 
 
-class Request(Packed, frozen=True):
+class Call(Packed, frozen=True):
     """A call of the program's. It says all that another member needs to take part in it."""
 
     task: Task
@@ -47,10 +44,10 @@ class Request(Packed, frozen=True):
     stop: list[Count] = []  # noqa: RUF012
 
 
-class Status(Packed, frozen=True):
-    """What opens a round."""
+class Opening(Packed, frozen=True):
+    """What opens an attempt."""
 
-    request: Request | None
+    call: Call | None
     #: In a gather that this member wants the tensors of: how many it has.
     taken: Count | None
     inventory: str
@@ -62,94 +59,88 @@ class Status(Packed, frozen=True):
 class Receiver:
     """Counts what a gather has delivered, so that another attempt goes on from there."""
 
-    def __init__(self, write: Callable[[str, Tensor], object]) -> None:
+    def __init__(self, write: Callable[[str, Any], object]) -> None:
         self._write, self.taken = write, 0
 
-    def __call__(self, name: str, tensor: Tensor) -> None:
+    def __call__(self, name: str, tensor: Any) -> None:
         self._write(name, tensor)
         self.taken += 1
 
 
-class Trainer:
+class Director:
     """For the training thread only. Every branch depends only on what all members have gathered."""
 
-    def __init__(
-        self, placement: Placement, replication: Replication, tasks: Tasks, mailbox: Mailbox
-    ) -> None:
-        self._placement, self._replication, self._tasks, self._mailbox = (
-            placement,
-            replication,
-            tasks,
-            mailbox,
-        )
+    def __init__(self, host: Host, stage: Stage, placement: Placement, replication: Replication) -> None:
+        self._host, self._stage, self._placement, self._replication = host, stage, placement, replication
         self._next_report = 0.0
 
-    def round(self, round: Round, request: Request | None, receiver: Receiver | None = None) -> Any:
-        """Returns the result of `request`, if this round has completed it."""
-        placement, replication = self._placement, self._replication
-        # Nobody sends in this round before it is open, so what is here is left from a failed one.
-        self._mailbox.empty(BOX)
-        saving, inventory = request is not None and request.task is Task.SAVE, placement.tag(round)
-        waited = time.monotonic() - placement.short_since if placement.shortage else 0.0
-        own = Status(
-            request,
+    def direct(self, attempt: Attempt, call: Call | None, receiver: Receiver | None = None) -> Any:
+        """Returns the result of `call`, if this attempt has completed it."""
+        placement, replication, stage = self._placement, self._replication, self._stage
+        # Nobody sends in this attempt before it is open, so what is here is left from a failed one.
+        self._host.drop_messages()
+        saving, inventory = call is not None and call.task is Task.SAVE, placement.tag(attempt)
+        waited = self._host.now() - placement.short_since if placement.shortage else 0.0
+        own = Opening(
+            call,
             receiver.taken if receiver else None,
             inventory,
             not inventory or placement.prepared(),
             replication.state(placement.progress.version.step, IDLE_SECONDS * saving),
-            waited > round.node.settings.stall_timeout,
+            waited > self._host.peers.settings.stall_timeout,
         )
-        statuses = round.gather(own, Status)
-        if {status.inventory for status in statuses.values()} != {inventory} or not inventory:
+        openings = attempt.gather(own, Opening)
+        if {opening.inventory for opening in openings.values()} != {inventory} or not inventory:
             self._next_report = 0.0
-            return placement.take_inventory(round)
-        if placement.coming and (not placement.plan or all(s.prepared for s in statuses.values())):
-            return placement.move(round)
+            return placement.take_inventory(attempt)
+        if placement.coming and (not placement.plan or all(s.prepared for s in openings.values())):
+            return placement.move(attempt)
         plan, progress = placement.plan, placement.progress
-        due = replication.note([status.copy for status in statuses.values()])
+        due = replication.note([opening.copy for opening in openings.values()])
         if plan is None:
-            return self._wait(round, any(status.out_of_patience for status in statuses.values()))
-        chosen = self._choose(round, statuses)
+            return self._wait(attempt, any(opening.out_of_patience for opening in openings.values()))
+        chosen = self._choose(attempt, openings)
         if chosen and chosen.task is not Task.TRAIN:
-            self._tasks.align(round, plan)
+            self._stage.align(attempt, plan)
         if due and not (chosen and chosen.task is Task.SAVE):
-            replication.begin(round, plan, progress.version, progress.losses)
+            replication.begin(attempt, plan, progress.version, progress.losses)
         if progress.version.step < len(progress.losses) or (chosen and chosen.task is Task.TRAIN):
-            return self._step(round, plan)
+            return self._step(attempt, plan)
         if chosen is None:
             return None
         result: object = True
         if chosen.task is Task.SAVE:
-            if replication.failures >= ATTEMPTS:
+            if replication.failures >= TRIES:
                 raise Unanimous(PeerLost(f"The checkpoint of step {progress.version.step} does not arrive."))
-            if not replication.hurry(round, plan, progress.version, progress.losses):
+            if not replication.hurry(attempt, plan, progress.version, progress.losses):
                 return None
         elif chosen.task is Task.EVALUATE:
-            result = self._tasks.evaluate(round, plan)
+            result = sum(attempt.conclude(lambda: stage.evaluate(attempt, plan), float).values())
         elif chosen.task is Task.GENERATE:
-            result = self._tasks.generate(round, plan, chosen.prompt, chosen.most, chosen.stop)
+            asked = chosen.prompt, chosen.most, chosen.stop
+            result = max(
+                attempt.conclude(lambda: stage.generate(attempt, plan, *asked), list[Count]).values()
+            )
         else:
-            taken = {m: s.taken for m, s in statuses.items() if s.request == chosen and s.taken is not None}
-            self._tasks.gather(round, plan, taken, receiver)
+            taken = {m: s.taken for m, s in openings.items() if s.call == chosen and s.taken is not None}
+            attempt.conclude(lambda: stage.gather(attempt, plan, taken, receiver), type(None))
         step, calls = chosen.position
         placement.progress = replace(progress, position=(step, calls + 1))
-        return result if chosen == request else None
+        return result if chosen == call else None
 
-    def _choose(self, round: Round, statuses: dict[str, Status]) -> Request | None:
+    def _choose(self, attempt: Attempt, openings: dict[str, Opening]) -> Call | None:
         """The earliest call. One that a program makes after a step comes before the next step."""
         reached = self._placement.progress.position
-        requests = {member: status.request for member, status in statuses.items() if status.request}
+        asked = {member: opening.call for member, opening in openings.items() if opening.call}
         calls = {
-            m: each
-            for m, each in requests.items()
-            if each.task is not Task.TRAIN and each.position >= reached
+            m: each for m, each in asked.items() if each.task is not Task.TRAIN and each.position >= reached
         }
         first = min(calls.values(), key=lambda call: call.position, default=None)
         if first is None or first.position[0] > reached[0]:
-            return next((each for each in requests.values() if each.task is Task.TRAIN), first)
+            return next((each for each in asked.values() if each.task is Task.TRAIN), first)
         if any(call.position == first.position and call != first for call in calls.values()):
             made = ", ".join(
-                f"{round.node.name(m)} called {call.task.name.lower()}" for m, call in calls.items()
+                f"{attempt.node.name(m)} called {call.task.name.lower()}" for m, call in calls.items()
             )
             raise Unanimous(
                 MismatchError(
@@ -159,34 +150,57 @@ class Trainer:
             )
         return first
 
-    def _step(self, round: Round, plan: Plan) -> None:
-        placement, started = self._placement, time.perf_counter()
+    def _step(self, attempt: Attempt, plan: Plan) -> None:
+        placement, started = self._placement, self._host.now()
         progress = placement.progress
-        version = Version(progress.version.step + 1, progress.run, round.tag)
+        version = Version(progress.version.step + 1, progress.run, attempt.tag)
         log.debug("step %d begins", version.step)
-        loss, norm, tokens, parts = self._tasks.step(round, plan, version)
+        loss, norm, parts = self._train(attempt, plan, version)
         if version.step > len(progress.losses):
-            seconds = time.perf_counter() - started
-            report = Report(version.step, loss, tokens, len(round.members), plan.split, seconds, norm)
+            seconds = self._host.now() - started
+            report = Report(
+                version.step, loss, parts[attempt.me].tokens, len(attempt.members), plan.split, seconds, norm
+            )
             progress.losses.append(loss)
             progress = replace(progress, position=(version.step, 0), report=report)
         placement.progress = replace(progress, version=version)
         spent = {member: part.seconds for member, part in parts.items()}
-        placement.note_step(round, spent, {member: part.micro_batches for member, part in parts.items()})
+        placement.note_step(attempt, spent, {member: part.micro_batches for member, part in parts.items()})
 
-    def _wait(self, round: Round, out_of_patience: bool) -> None:
+    def _train(self, attempt: Attempt, plan: Plan, version: Version) -> tuple[float, float, dict[str, Part]]:
+        """Make the weights of `version`. Returns the loss, the gradient's norm and the members' parts."""
+        stage = self._stage
+        stage.begin_step(attempt, plan, version.step - 1)
+        try:
+            parts = attempt.conclude(lambda: stage.accumulate(attempt, plan), Part)
+            attempt.require_equal({member: part.facts for member, part in parts.items()}, attempt.members[0])
+            loss, norm = sum(part.loss for part in parts.values()), stage.combine(attempt, plan, parts)
+            if not math.isfinite(loss + norm):
+                raise Unanimous(
+                    RingletError(
+                        f"Step {version.step} has a loss of {loss:.4g} and a gradient of norm {norm:.4g}, "
+                        "so it was not applied. Lower the learning rate, or look at that step's examples."
+                    )
+                )
+        except BaseException:
+            stage.undo_step()
+            raise
+        stage.update(version, norm)
+        return loss, norm, parts
+
+    def _wait(self, attempt: Attempt, out_of_patience: bool) -> None:
         """These members cannot hold the model. They save it, and wait for another."""
         progress, shortage = self._placement.progress, printable(self._placement.shortage, 2000)
-        limit, step = round.node.settings.stall_timeout, progress.version.step
-        if not self._replication.hurry(round, None, progress.version, progress.losses):
-            if self._replication.failures < ATTEMPTS:
-                return time.sleep(IDLE_SECONDS / 10)
+        limit, step = self._host.peers.settings.stall_timeout, progress.version.step
+        if not self._replication.hurry(attempt, None, progress.version, progress.losses):
+            if self._replication.failures < TRIES:
+                return self._host.sleep(IDLE_SECONDS / 10)
             saved = ""
         else:
             saved = f" Step {step} is saved." if step and self._replication.durable else ""
         if out_of_patience:
             raise Unanimous(RingletError(f"{shortage} No machine has joined in {limit:g} s.{saved}"))
-        if time.monotonic() >= self._next_report:
-            self._next_report = time.monotonic() + REPORT_EVERY
+        if self._host.now() >= self._next_report:
+            self._next_report = self._host.now() + REPORT_EVERY
             log.warning("%s%s Waiting up to %g s for another machine.", shortage, saved, limit)
-        time.sleep(IDLE_SECONDS)
+        self._host.sleep(IDLE_SECONDS)

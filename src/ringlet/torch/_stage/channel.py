@@ -1,4 +1,4 @@
-"""Tensors between the members of one round."""
+"""Tensors between the members of one attempt."""
 
 import hashlib
 from collections import deque
@@ -11,23 +11,23 @@ from torch import Tensor
 from ringlet._errors import MismatchError, PeerLost, RingletError
 from ringlet._group.mailbox import Mailbox, Receive, Send
 from ringlet._node.loop_thread import POLL
-from ringlet._pipeline.running.attempts import Round
+from ringlet._pipeline.host import BOX
+from ringlet._pipeline.running.attempts import Attempt
 from ringlet.torch._stage.model import bytes_of
 
-BOX = "/pipeline"
 # Messages that may be on their way before `send` waits.
 WINDOW = 32
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 class Channel:
-    """A message's tag names its round, so none of a failed round can pass for one of the next.
+    """A message's tag names its attempt, so none of a failed attempt can pass for one of the next.
 
     A wait ends with `MemberLost` as soon as any member is gone, whoever was being waited for.
     """
 
-    def __init__(self, round: Round, mailbox: Mailbox) -> None:
-        self._round, self._mailbox, self.check = round, mailbox, round.check
+    def __init__(self, attempt: Attempt, mailbox: Mailbox) -> None:
+        self._attempt, self._mailbox, self.check = attempt, mailbox, attempt.check
         self._sending: deque[Send] = deque()
 
     def __enter__(self) -> "Channel":
@@ -39,11 +39,11 @@ class Channel:
                 self.flush()
         finally:
             for request in self._sending:
-                self._mailbox.cancel(request, RingletError("the round is over"))
+                self._mailbox.cancel(request, RingletError("the attempt is over"))
 
     def send(self, tensor: Tensor, to: str, *label: object) -> None:
         """Does not wait. `tensor` must be left alone until `flush`."""
-        self._round.check()
+        self._attempt.check()
         self.flush(WINDOW - 1)
         content, tag = bytes_of(tensor), self._tag(label)
         text = msgspec.json.encode([str(tensor.dtype), tuple(tensor.shape), tensor.requires_grad]).decode()
@@ -53,13 +53,13 @@ class Channel:
 
     def receive(self, sender: str, *label: object) -> tuple[Tensor, bool]:
         """On the CPU, and with whether the sender's tensor requires a gradient."""
-        node, waiting = self._round.node, self._round.while_awaiting(sender)
+        node, waiting = self._attempt.node, self._attempt.while_awaiting(sender)
 
         def check() -> None:
             waiting()
             self.flush(WINDOW)
 
-        self._round.check()
+        self._attempt.check()
         self._mailbox.run(request := Receive(BOX, self._tag(label), sender), check)
         message = request.outcome()
         try:
@@ -74,14 +74,14 @@ class Channel:
         """Wait until at most `allowed` messages have yet to arrive."""
         while self._sending and (len(self._sending) > allowed or self._sending[0].done):
             request = self._sending[0]
-            check = self._round.while_awaiting(request.to)
+            check = self._attempt.while_awaiting(request.to)
             while not self._mailbox.wait(request, POLL):
                 check()
             self._sending.popleft()
             if request.error:
-                self._round.check()
-                raise PeerLost(f"{self._round.node.name(request.to)} takes no data: {request.error}")
+                self._attempt.check()
+                raise PeerLost(f"{self._attempt.node.name(request.to)} takes no data: {request.error}")
 
     def _tag(self, label: tuple[object, ...]) -> int:
-        digest = hashlib.blake2b(repr((self._round.tag, label)).encode(), digest_size=8).digest()
+        digest = hashlib.blake2b(repr((self._attempt.tag, label)).encode(), digest_size=8).digest()
         return int.from_bytes(digest, signed=True)

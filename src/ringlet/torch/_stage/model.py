@@ -5,14 +5,14 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from ringlet._pipeline.planning.estimate import Cost
 from ringlet.torch._stage import devices
-from ringlet.torch._stage.profile import Cost
 
 
 @dataclass
@@ -51,9 +51,8 @@ class Unit:
         return sum(slot.meta.nbytes for slot in self.slots.values() if slot.trained)
 
     @property
-    def resident_bytes(self) -> int:
-        """With a gradient and Adam's two moments for each trained tensor."""
-        return sum(slot.meta.nbytes for slot in self.slots.values()) + 3 * self.trained_bytes
+    def nbytes(self) -> int:
+        return sum(slot.meta.nbytes for slot in self.slots.values())
 
     @property
     def signature(self) -> tuple[object, ...]:
@@ -100,7 +99,6 @@ class Model(ABC):
 
     def __init__(self, device: torch.device, autocast: bool) -> None:
         self.device, self._autocast = device, autocast
-        self.loaded: set[int] = set()
 
     @abstractmethod
     def prepare(self, batch: Any) -> MicroBatch:
@@ -111,11 +109,11 @@ class Model(ABC):
         """Run `units`, which end before the last. The first unit's `hidden` is `batch.inputs`."""
 
     @abstractmethod
-    def losses(self, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[Tensor]:
-        """Run the last unit. What it yields adds up to the sum of the loss's terms."""
+    def outputs(self, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[tuple[Tensor, Tensor]]:
+        """Run the last unit, perhaps in several pieces. Yields the output of each, with its targets."""
 
     @abstractmethod
-    def measure(self, example: MicroBatch, room: int) -> list[Cost]:
+    def measure(self, example: MicroBatch, room: int, objective: "Objective") -> list[Cost]:
         """Run the units on random weights. One that needs more than `room` bytes is not run."""
 
     @abstractmethod
@@ -131,11 +129,9 @@ class Model(ABC):
         # The largest first, as converting one needs room for both of its forms.
         for name in sorted(names, key=lambda name: -slots[name].meta.nbytes):
             values[name] = slots[name].fill(read(name).to(self.device, slots[name].meta.dtype).contiguous())
-        self.loaded.add(unit)
         return {name: values[name] for name in names}
 
     def unload(self, unit: int) -> None:
-        self.loaded.discard(unit)
         for slot in self.units[unit].slots.values():
             slot.fill(slot.meta.detach())
 
@@ -186,6 +182,13 @@ class Model(ABC):
                 seeded, *args, use_reentrant=False, preserve_rng_state=False
             )
         return seeded(*args)
+
+
+class Objective(Protocol):
+    """What training makes smaller."""
+
+    def losses(self, model: Model, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[Tensor]:
+        """From the last unit's input. What it yields adds up to the sum of the loss's `batch.count` terms."""
 
 
 def slots_of(root: nn.Module) -> dict[str, Slot]:

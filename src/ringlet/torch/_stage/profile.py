@@ -4,26 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from ringlet._wire import Count, Packed
+from ringlet._pipeline.planning.estimate import Cost
 from ringlet.torch._stage import devices
 
 # A unit is run again until this has passed. A mean over it includes what other programs take of the core.
 TIMING_SECONDS = 1.5
 TIMING_RUNS = 20
-
-
-class Cost(Packed, frozen=True):
-    """For one micro-batch."""
-
-    #: Forward and backward together, and forward alone.
-    seconds: float = 0.0
-    forward_seconds: float = 0.0
-    #: Bytes that the forward pass keeps for the backward pass.
-    kept: Count = 0
-    #: Bytes that go to the next unit.
-    output: Count = 0
-    #: Bytes that are needed only while the unit runs.
-    scratch: Count = 0
 
 
 def complete(cost: Cost, output: int, tensors: Sequence[tuple[torch.Tensor, bool]], converted: bool) -> Cost:

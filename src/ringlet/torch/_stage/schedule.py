@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ringlet._pipeline.planning.plan import Stage, in_flight
+from ringlet._pipeline.planning.plan import Assignment, in_flight
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.channel import Channel
 from ringlet.torch._stage.encoding import EncodingChannel
@@ -29,7 +29,7 @@ class Schedule:
         self,
         model: Model,
         channel: Channel | EncodingChannel,
-        stages: Sequence[Stage],
+        stages: Sequence[Assignment],
         place: int,
         batches: Sequence[tuple[tuple[int, ...], MicroBatch]],
     ) -> None:

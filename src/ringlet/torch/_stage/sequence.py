@@ -1,18 +1,25 @@
 """A plain sequence of modules, as a chain of units."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ringlet._pipeline.planning.estimate import Cost
 from ringlet.torch._stage import profile
-from ringlet.torch._stage.model import MicroBatch, Model, Pass, Unit, digest_of, move_buffers, slots_of
-from ringlet.torch._stage.profile import Cost
+from ringlet.torch._stage.model import (
+    MicroBatch,
+    Model,
+    Objective,
+    Pass,
+    Unit,
+    digest_of,
+    move_buffers,
+    slots_of,
+)
 from ringlet.torch._stage.weights import Weights
-
-Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class ModuleSequence(Model):
@@ -21,14 +28,13 @@ class ModuleSequence(Model):
     def __init__(
         self,
         modules: Sequence[nn.Module] | nn.Sequential | nn.ModuleList,
-        loss: Loss,
         weights: Weights | None,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
         super().__init__(device, autocast=dtype != torch.float32)
         given = modules if isinstance(modules, nn.Sequential) else nn.Sequential(*modules)
-        self._loss, self._weights, self._given = loss, weights, given.state_dict()
+        self._weights, self._given = weights, given.state_dict()
         self._costs: dict[object, Cost] = {}
         empty = {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in given.parameters()}
         self.root = root = copy.deepcopy(given, empty)
@@ -82,13 +88,9 @@ class ModuleSequence(Model):
             hidden = self._run(unit, hidden, how)
         return hidden
 
-    def losses(self, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[Tensor]:
+    def outputs(self, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[tuple[Tensor, Tensor]]:
         output = self._run(len(self.units) - 1, hidden, how._replace(recompute=False))
-        with self.arithmetic():
-            loss = self._loss(output, batch.targets.to(self.device))
-        if not isinstance(loss, Tensor) or loss.ndim:
-            raise ValueError("loss must return one number as a tensor: the mean over its micro-batch.")
-        yield loss * batch.count
+        yield output, batch.targets.to(self.device)
 
     def fetch(self, names: Collection[str]) -> None:
         if self._weights:
@@ -98,27 +100,28 @@ class ModuleSequence(Model):
         value: Tensor = self._weights.read(self._stored[name]) if self._weights else self._given[name].clone()
         return value
 
-    def measure(self, example: MicroBatch, room: int) -> list[Cost]:
+    def measure(self, example: MicroBatch, room: int, objective: Objective) -> list[Cost]:
         costs: list[Cost] = []
         hidden = example.inputs
         for number, unit in enumerate(self.units):
-            if unit.resident_bytes - 2 * unit.trained_bytes > room:
+            if unit.nbytes + unit.trained_bytes > room:
                 # Its output is needed for the next unit. The planner takes the others' word for the rest.
                 return costs + [Cost()] * (len(self.units) - number)
             shared = len(self.units) - 1 if self.tied and number == 0 else number
             with self.random_weights(shared) as tied, self.random_weights(number) as weights:
-                cost, hidden = self._measure(number, hidden, example, tied + weights)
+                cost, hidden = self._measure(number, hidden, example, tied + weights, objective)
             tensors = [(slot.meta, slot.trained) for slot in unit.slots.values()]
             costs.append(profile.complete(cost, hidden.nbytes, tensors, converted=False))
         return costs
 
     def _measure(
-        self, unit: int, hidden: Tensor, example: MicroBatch, weights: list[Tensor]
+        self, unit: int, hidden: Tensor, example: MicroBatch, weights: list[Tensor], objective: Objective
     ) -> tuple[Cost, Tensor]:
         def forward(length: int = 1) -> Tensor:
             given = hidden.detach().requires_grad_(unit > 0 and hidden.is_floating_point())
-            last = unit == len(self.units) - 1
-            return next(self.losses(given, example, Pass())) if last else self._run(unit, given, Pass())
+            if unit < len(self.units) - 1:
+                return self._run(unit, given, Pass())
+            return next(objective.losses(self, given, example, Pass()))
 
         def constants() -> dict[str, str]:
             buffers = (

@@ -1,24 +1,24 @@
-"""The units that this machine holds, with their gradients and AdamW's state."""
+"""The units that this machine holds, with their gradients and the optimiser's state."""
 
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
-from ringlet._pipeline.recovery.snapshots import Version
+from ringlet._pipeline.planning.estimate import Size
+from ringlet._pipeline.progress import Version
 from ringlet.torch._stage import devices
-from ringlet.torch._stage.model import Model
+from ringlet.torch._stage.model import Model, Unit, digest_of
+from ringlet.torch._stage.optimizer import Optimizer
+from ringlet.torch._stage.tensor_files import open_tensors, save_tensors
 
-MOMENTS = (".exp_avg", ".exp_avg_sq")
 
+class TorchShard:
+    """A `Shard`."""
 
-class Shard:
-    """For one thread at a time."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        #: Which step the units are at. None while they are not all at one.
+    def __init__(self, model: Model, optimizer: Optimizer) -> None:
+        self._model, self.optimizer = model, optimizer
         self.version: Version | None = None
         # By unit: what training changes, and the moments, named as in a snapshot.
         self._state: dict[int, dict[str, Tensor]] = {}
@@ -34,7 +34,6 @@ class Shard:
         return self._state[unit]
 
     def keep(self, units: Iterable[int], version: Version) -> None:
-        """Free the other units, and forget what is of another version."""
         if version != self.version:
             self._state.clear()
         self.version = version
@@ -45,7 +44,6 @@ class Shard:
         devices.release(self._model.device)
 
     def fetch(self, units: Iterable[int], *, initial: bool) -> None:
-        """Have the source of weights get what `load` will read. It may be called beside a running step."""
         names = []
         for number in units:
             unit = self._model.units[number]
@@ -55,31 +53,41 @@ class Shard:
 
     def load_frozen(self, units: Iterable[int]) -> None:
         model = self._model
-        for unit in sorted(set(units) - self._frozen, key=lambda unit: -model.units[unit].resident_bytes):
+        for unit in sorted(set(units) - self._frozen, key=lambda unit: -model.units[unit].nbytes):
             model.load(
                 unit, model.units[unit].slots.keys() - model.units[unit].changing.keys(), model.initial
             )
             self._frozen.add(unit)
 
-    def load_state(self, unit: int, read: Callable[[str], Tensor] | None) -> None:
-        """From a snapshot, or without one as it is before the first step."""
-        model, changing = self._model, self._model.units[unit].changing
-        for slot in changing.values():
-            slot.fill(slot.meta.detach())  # There may be no room for both the old and the new.
-        state = model.load(unit, changing, read or model.initial)
-        for name in (name for name, slot in changing.items() if slot.trained):
-            state[name].grad = torch.zeros_like(state[name])
-            for moment in MOMENTS:
-                stored = read(name + moment).to(model.device) if read else None
-                state[name + moment] = torch.zeros_like(state[name]) if stored is None else stored
-        self._state[unit] = state
+    def load_state(self, unit: int, file: Path | None) -> None:
+        def read(name: str) -> Tensor:
+            tensor: Tensor = tensors.get_tensor(name)
+            if digest_of([tensor]) != digests.get(name):
+                raise OSError(f"{name} does not match its digest")
+            return tensor
+
+        if file is None:
+            return self._load_state(unit, None)
+        with open_tensors(file) as tensors:
+            digests = tensors.metadata() or {}
+            self._load_state(unit, read)
+
+    def save_state(self, unit: int, file: Path) -> None:
+        tensors = {name: tensor.detach().cpu() for name, tensor in self._state[unit].items()}
+        save_tensors(file, tensors, {name: digest_of([tensor]) for name, tensor in tensors.items()})
+
+    def size(self, unit: Unit) -> Size:
+        trained = unit.trained_bytes
+        moments = len(self.optimizer.moments) * trained
+        changing = sum(slot.meta.nbytes for slot in unit.changing.values())
+        return Size(unit.role, unit.layers, unit.nbytes + trained + moments, trained, changing + moments)
 
     def weights(self) -> dict[str, Tensor]:
         """Those that are trained."""
         return {name: weight for _, name, weight in self._trained()}
 
     def moments(self) -> list[Tensor]:
-        return [self._state[unit][name + moment] for unit, name, _ in self._trained() for moment in MOMENTS]
+        return [tensor for moment in self._moments() for tensor in moment]
 
     def gradients(self) -> list[Tensor]:
         return [weight.grad for _, _, weight in self._trained() if weight.grad is not None]
@@ -108,34 +116,34 @@ class Shard:
         return float(torch.stack(norms).cpu().double().square().sum()) if norms else 0.0
 
     @torch.no_grad()
-    def update(self, version: Version, lr: float, weight_decay: float, scale: float) -> None:
+    def update(self, version: Version, lr: float, scale: float) -> None:
         self.version, self._statistics = None, []
-        trained, gradients = list(self._trained()), self.gradients()
+        gradients = self.gradients()
         if scale != 1:
             for gradient in gradients:
                 gradient.mul_(scale)
-        if trained:
-            # The fused form needs no temporary tensors. It adds one to each count of steps.
-            adamw(
-                [weight for _, _, weight in trained],
-                gradients,
-                [self._state[unit][name + MOMENTS[0]] for unit, name, _ in trained],
-                [self._state[unit][name + MOMENTS[1]] for unit, name, _ in trained],
-                [],
-                [
-                    torch.tensor(version.step - 1, dtype=torch.float32, device=self._model.device)
-                    for _ in trained
-                ],
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=lr,
-                weight_decay=weight_decay,
-                eps=1e-8,
-                maximize=False,
-            )
+        if gradients:
+            self.optimizer.update(list(self.weights().values()), gradients, self._moments(), version.step, lr)
         self.version = version
+
+    def _moments(self) -> list[list[Tensor]]:
+        trained = list(self._trained())
+        return [
+            [self._state[unit][name + end] for unit, name, _ in trained] for end in self.optimizer.moments
+        ]
+
+    def _load_state(self, unit: int, read: Callable[[str], Tensor] | None) -> None:
+        model, changing = self._model, self._model.units[unit].changing
+        for slot in changing.values():
+            slot.fill(slot.meta.detach())  # There may be no room for both the old and the new.
+        state = model.load(unit, changing, read or model.initial)
+        for name in (name for name, slot in changing.items() if slot.trained):
+            state[name].grad = torch.zeros_like(state[name])
+            for end in self.optimizer.moments:
+                state[name + end] = (
+                    read(name + end).to(model.device) if read else torch.zeros_like(state[name])
+                )
+        self._state[unit] = state
 
     def _trained(self) -> Iterator[tuple[int, str, Tensor]]:
         for unit in self.units:

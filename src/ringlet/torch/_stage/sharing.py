@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +11,12 @@ from ringlet._api import Group
 from ringlet._collectives.compression import Compression
 from ringlet._pipeline.planning import estimate
 from ringlet._pipeline.planning.plan import Plan
-from ringlet._pipeline.running.attempts import Round
+from ringlet._pipeline.running.attempts import Attempt
 from ringlet._training.averaging.chooser import Chooser
 from ringlet._training.averaging.ladder import ACTIVATIONS, AUTO, LADDER, WITHOUT_ROUNDS, Rung, Traffic
 from ringlet._training.averaging.streamed_rounds import StreamedRounds
 from ringlet.torch._stage.model import Model, digest_of
-from ringlet.torch._stage.shard import Shard
+from ringlet.torch._stage.shard import TorchShard
 
 # Tensors are summed this many values at a time, as a sum needs room for its result.
 BUCKET = 2 << 20
@@ -26,14 +27,14 @@ _NEGLIGIBLE = 1e-12
 
 
 class Sharing:
-    """All members make the same calls, inside a round. A new `Plan` object means new members or weights.
+    """All members make the same calls, inside an attempt. A new `Plan` object means new members or weights.
 
     In streamed rounds the members' weights and moments differ, and so do their copies of one version. So
     under a new plan they are compared, and averaged if need be, whatever the `compression` is now.
     """
 
     def __init__(
-        self, group: Group, model: Model, shard: Shard, work: estimate.Work, outputs: Sequence[int]
+        self, group: Group, model: Model, shard: TorchShard, work: estimate.Work, outputs: Sequence[int]
     ) -> None:
         """`outputs` has the bytes that each unit sends on for a micro-batch."""
         self._group, self._model, self._shard, self._work, self._outputs = group, model, shard, work, outputs
@@ -46,21 +47,21 @@ class Sharing:
         self._feedback: dict[int, Compression] = {}
         self._afresh = self._apart = self._moments_apart = False
 
-    def begin_step(self, round: Round, plan: Plan) -> None:
-        self._enter(round, plan)
+    def begin_step(self, attempt: Attempt, plan: Plan) -> None:
+        self._enter(attempt, plan)
         if not self._auto:
-            return self._align_moments(round, plan)
+            return self._align_moments(attempt, plan)
         if self._afresh:
             self.chooser.forget_steps()
             self.note_step(plan, self._expected_seconds(plan))
         self.chooser.ask()
         self.chooser.notes()
-        round.check_contributors()
-        rung = self.chooser.decide(*self._choices(round, plan), afresh=self._afresh)
-        round.check_contributors()
+        attempt.check_contributors()
+        rung = self.chooser.decide(*self._choices(attempt, plan), afresh=self._afresh)
+        attempt.check_contributors()
         self._afresh, self.method = False, rung.compression.method if rung.compression else None
         if plan.split == "data":
-            self._take(round, plan, rung)
+            self._take(attempt, plan, rung)
 
     def note_step(self, plan: Plan, seconds: float) -> None:
         """`seconds` are the busiest member's. Gradients leave only once all are made."""
@@ -73,38 +74,38 @@ class Sharing:
             self.stream.receive()
             self._apart = self._moments_apart = True
 
-    def align(self, round: Round, plan: Plan) -> None:
+    def align(self, attempt: Attempt, plan: Plan) -> None:
         """Give every member the same weights."""
-        self._enter(round, plan)
+        self._enter(attempt, plan)
         if self.stream and self._apart:
             self.stream.finish()
-            round.check_contributors()
-            self._average(round, plan, self._statistics(plan, round))
+            attempt.check_contributors()
+            self._average(attempt, plan, self._statistics(plan, attempt))
             self._apart = False
 
-    def sum_gradients(self, round: Round, plan: Plan) -> None:
+    def sum_gradients(self, attempt: Attempt, plan: Plan) -> None:
         """Running statistics are averaged. A member that holds nothing adds zeros."""
-        working, workers = bool(plan.units_of(round.me)), len(plan.working)
+        working, workers = bool(plan.units_of(attempt.me)), len(plan.working)
         gradients = self._shard.gradients() if working else self._trained_shapes()
-        statistics = [each.div_(workers) if working else each for each in self._statistics(plan, round)]
+        statistics = [each.div_(workers) if working else each for each in self._statistics(plan, attempt)]
         if self.method:
             for number, bucket in enumerate(_buckets(gradients)):
                 feedback = self._feedback.setdefault(number, Compression(self.method))
-                round.all_reduce(bucket, compression=feedback)
+                self._all_reduce(attempt, bucket, compression=feedback)
         for bucket in _buckets(statistics if self.method else gradients + statistics):
-            round.all_reduce(bucket)
+            self._all_reduce(attempt, bucket)
 
-    def _enter(self, round: Round, plan: Plan) -> None:
+    def _enter(self, attempt: Attempt, plan: Plan) -> None:
         if plan is self._plan:
             return
         self._plan, self.stream, self._feedback, self._apart = None, None, {}, False
         if plan.split == "data":
-            working = bool(plan.units_of(round.me))
+            working = bool(plan.units_of(attempt.me))
             weights = list(self._shard.weights().values()) if working else self._trained_shapes()
-            self._average_if_apart(round, plan, weights + self._statistics(plan, round))
+            self._average_if_apart(attempt, plan, weights + self._statistics(plan, attempt))
         self._plan, self._afresh, self._moments_apart = plan, True, True
 
-    def _take(self, round: Round, plan: Plan, rung: Rung) -> None:
+    def _take(self, attempt: Attempt, plan: Plan, rung: Rung) -> None:
         if self.stream:
             self.stream.receive()  # Left by a step that failed.
         if self.stream and rung != self.stream.rung:
@@ -116,19 +117,21 @@ class Sharing:
             if self._apart:
                 self.stream.send()
             return
-        self.align(round, plan)
+        self.align(attempt, plan)
         self.stream = None
-        self._align_moments(round, plan)
+        self._align_moments(attempt, plan)
 
-    def _align_moments(self, round: Round, plan: Plan) -> None:
+    def _align_moments(self, attempt: Attempt, plan: Plan) -> None:
         """The same gradients give the same weights only from the same moments."""
         if self._moments_apart and plan.split == "data":
-            shapes = [tensor for tensor in self._trained_shapes() for _ in range(2)]
-            self._average_if_apart(round, plan, self._shard.moments() if plan.units_of(round.me) else shapes)
+            shapes = [tensor for tensor in self._trained_shapes() for _ in self._shard.optimizer.moments]
+            self._average_if_apart(
+                attempt, plan, self._shard.moments() if plan.units_of(attempt.me) else shapes
+            )
             self._moments_apart = False
 
-    def _choices(self, round: Round, plan: Plan) -> tuple[Sequence[Rung], Traffic]:
-        members = len(round.members) if len(plan.working) > 1 else 1
+    def _choices(self, attempt: Attempt, plan: Plan) -> tuple[Sequence[Rung], Traffic]:
+        members = len(attempt.members) if len(plan.working) > 1 else 1
         if plan.split == "data":
             sizes = tuple(tensor.numel() for tensor in self._trained_shapes())
             # One that stands by has no weights to take part with.
@@ -148,20 +151,26 @@ class Sharing:
     def _trained_shapes(self) -> list[Tensor]:
         return [slot.meta for unit in self._model.units for slot in unit.slots.values() if slot.trained]
 
-    def _statistics(self, plan: Plan, round: Round) -> list[Tensor]:
+    def _statistics(self, plan: Plan, attempt: Attempt) -> list[Tensor]:
         shapes = [slot.meta for unit in self._model.units for slot in unit.slots.values() if slot.statistic]
-        found = self._shard.statistics() if plan.units_of(round.me) else shapes
+        found = self._shard.statistics() if plan.units_of(attempt.me) else shapes
         return [tensor for tensor in found if tensor.is_floating_point()]
 
-    def _average_if_apart(self, round: Round, plan: Plan, tensors: list[Tensor]) -> None:
+    def _average_if_apart(self, attempt: Attempt, plan: Plan, tensors: list[Tensor]) -> None:
         if len(plan.working) > 1:
-            digests = round.gather(digest_of(tensors) if plan.units_of(round.me) else "", str)
+            digests = attempt.gather(digest_of(tensors) if plan.units_of(attempt.me) else "", str)
             if len(set(digests.values()) - {""}) > 1:
-                self._average(round, plan, tensors)
+                self._average(attempt, plan, tensors)
 
-    def _average(self, round: Round, plan: Plan, tensors: list[Tensor]) -> None:
+    def _all_reduce(self, attempt: Attempt, tensors: list[Tensor], op: str = "sum", **options: Any) -> None:
+        self._group.all_reduce(tensors, op, **options)
+        attempt.check_contributors()
+
+    def _average(self, attempt: Attempt, plan: Plan, tensors: list[Tensor]) -> None:
         for bucket in _buckets(tensors):
-            round.all_reduce(bucket, "mean", weight=1.0 if plan.units_of(round.me) else _NEGLIGIBLE)
+            self._all_reduce(
+                attempt, bucket, "mean", weight=1.0 if plan.units_of(attempt.me) else _NEGLIGIBLE
+            )
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ringlet._models.config import digest_of_settings
+from ringlet._pipeline.planning.estimate import Cost
+from ringlet._recipe import Recipe
 from ringlet.torch._stage import devices, profile
 from ringlet.torch._stage.hf import architecture, lora
 from ringlet.torch._stage.hf.cuts import Cuts, Layout
 from ringlet.torch._stage.hf.stored_names import StoredNames
-from ringlet.torch._stage.model import MicroBatch, Model, Pass, Slot, Unit, move_buffers, slots_of
-from ringlet.torch._stage.profile import Cost
+from ringlet.torch._stage.model import MicroBatch, Model, Objective, Pass, Slot, Unit, move_buffers, slots_of
 from ringlet.torch._stage.weights import Weights
 
 IGNORED = -100
@@ -28,22 +29,15 @@ TIMED_VOCABULARY = 4096
 
 class LanguageModel(Model):
     def __init__(
-        self,
-        config: Any,
-        layout: Layout,
-        weights: Weights,
-        *,
-        lora_rank: int | None,
-        seed: int,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, config: Any, layout: Layout, weights: Weights, recipe: Recipe, device: torch.device
     ) -> None:
+        lora_rank, dtype = recipe.lora_rank, getattr(torch, recipe.dtype)
         # Adam's small steps would be lost in bfloat16, so weights that are trained stay in float32.
         super().__init__(device, autocast=lora_rank is None and dtype != torch.float32)
         self._dtype = dtype if lora_rank else torch.float32
         self.root = model = architecture.build(config, self._dtype, empty=True)
         model.requires_grad_(lora_rank is None)
-        self._weights, self._names, self._seed = weights, StoredNames(model, weights), seed
+        self._weights, self._names, self._seed = weights, StoredNames(model, weights), recipe.seed
         self.identity = {
             "the model's weights": weights.digest,
             "config.json": digest_of_settings(weights.config),
@@ -104,14 +98,12 @@ class LanguageModel(Model):
         assert batch.mask is not None
         return self._run(units, hidden, batch.inputs.to(self.device), batch.mask.to(self.device), how)
 
-    def losses(self, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[Tensor]:
+    def outputs(self, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[tuple[Tensor, Tensor]]:
         targets = batch.targets.flatten().to(self.device)
         labelled = (targets != IGNORED).nonzero().flatten()
         for chunk in labelled.tensor_split(-(-batch.count // self._chunk)) if batch.count else ():
             how.check()
-            yield functional.cross_entropy(
-                self.logits(hidden.flatten(0, 1)[chunk], how), targets[chunk], reduction="sum"
-            )
+            yield self.logits(hidden.flatten(0, 1)[chunk], how), targets[chunk]
 
     def logits(self, hidden: Tensor, how: Pass) -> Tensor:
         """For a row of positions. Each goes through the head as a sequence of its own."""
@@ -137,7 +129,7 @@ class LanguageModel(Model):
                 zero = torch.zeros((), dtype=slot.meta.dtype, device=self.device)
                 slot.fill(zero.expand(slot.meta.shape)).requires_grad_(False)
 
-    def measure(self, example: MicroBatch, room: int) -> list[Cost]:
+    def measure(self, example: MicroBatch, room: int, objective: Objective) -> list[Cost]:
         examples, length = example.inputs.shape
         ids = example.inputs[:1, :TIMED_TOKENS].to(self.device)
         with torch.no_grad():  # The layers' input may be of another width than the embedding's.
@@ -146,7 +138,7 @@ class LanguageModel(Model):
         costs: dict[object, Cost] = {}
         for number, unit in enumerate(self.units):
             if not unit.role and unit.signature not in costs:
-                fits = unit.resident_bytes - 2 * unit.trained_bytes <= room
+                fits = unit.nbytes + unit.trained_bytes <= room
                 costs[unit.signature] = self._measure_layer(number, shape, example) if fits else Cost()
         chain = [Cost(), *(costs[unit.signature] for unit in self.units[1:-1]), self._measure_head(example)]
         config = self._weights.config

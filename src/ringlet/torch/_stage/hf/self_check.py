@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ringlet._models.config import Unsupported
+from ringlet._recipe import Recipe
 from ringlet._text import printable
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.hf import architecture
@@ -18,6 +19,7 @@ from ringlet.torch._stage.hf.cuts import Layout
 from ringlet.torch._stage.hf.language_model import IGNORED, LanguageModel
 from ringlet.torch._stage.hf.narrowing import narrow_copies
 from ringlet.torch._stage.model import Pass
+from ringlet.torch._stage.objectives import NextToken
 from ringlet.torch._stage.weights import Weights
 
 CPU = torch.device("cpu")
@@ -123,9 +125,7 @@ class _Whole(Weights):
 
 def _compare(config: Any, whole: _Whole) -> str:
     """How the pieces differ from the whole, if they do. Each runs while no other is loaded."""
-    model = LanguageModel(
-        config, whole.layout, whole, lora_rank=None, seed=0, dtype=torch.float32, device=CPU
-    )
+    model = LanguageModel(config, whole.layout, whole, Recipe(lora_rank=None), CPU)
     model.root.train(whole.training)
     batch, last = model.prepare(whole.batch), len(model.units) - 1
     hidden, pieces = batch.inputs, []
@@ -136,7 +136,7 @@ def _compare(config: Any, whole: _Whole) -> str:
         if unit < last:
             hidden = model.forward(range(unit, unit + 1), hidden, batch, Pass())
         else:
-            loss = torch.stack(list(model.losses(hidden, batch, Pass()))).sum() / batch.count
+            loss = torch.stack(list(NextToken().losses(model, hidden, batch, Pass()))).sum() / batch.count
         for each in held:
             model.unload(each)
     if not torch.allclose(loss, whole.loss, rtol=1e-5, atol=1e-5):

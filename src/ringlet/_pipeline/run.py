@@ -1,0 +1,107 @@
+"""One member's part in a run: its program's calls, each made in as many attempts as it takes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ringlet._pipeline.host import Host
+from ringlet._pipeline.planning.estimate import Machine, Work
+from ringlet._pipeline.planning.plan import Plan
+from ringlet._pipeline.progress import Position, Progress, Report
+from ringlet._pipeline.recovery.placement import Placement
+from ringlet._pipeline.recovery.replication import Replication
+from ringlet._pipeline.running.attempts import Attempts
+from ringlet._pipeline.running.director import Call, Director, Receiver, Task
+from ringlet._pipeline.stage import Stage
+
+
+class Run:
+    """Owns the group's loop and the host's snapshots. For one thread. Making one agrees on a plan.
+
+    A newcomer's program starts from the top, and a call that the group has already made returns None.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        stage: Stage,
+        own: Machine,
+        work: Work,
+        identity: dict[str, str],
+        checkpoint_every: int | None,
+        on_plan: Callable[[Plan], object],
+    ) -> None:
+        """`identity` has what must be equal on all members."""
+        self._host, self._shard = host, stage.shard
+        self._replication = Replication(host, work, stage.shard, checkpoint_every)
+        self._placement = Placement(host, own, work, identity, stage.shard, self._replication, on_plan)
+        self._director = Director(host, stage, self._placement, self._replication)
+        self._attempts = Attempts(host.peers, host.steps())
+        self._position: Position = (0, 0)
+        self._closed = False
+        try:
+            while self._placement.announced is None:
+                self._attempt(None)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def plan(self) -> Plan:
+        assert self._placement.announced is not None
+        return self._placement.announced
+
+    @property
+    def progress(self) -> Progress:
+        return self._placement.progress
+
+    def train(self, count: int) -> Iterator[Report]:
+        self._placement.goal = count
+        while True:
+            report = self.progress.report
+            if report and self._position[0] < report.step <= count:
+                self._position = report.step, 0
+                yield report
+            elif len(self.progress.losses) < count:
+                self._attempt(Call(Task.TRAIN, self._position))
+            else:
+                break
+        self._call(Call(Task.SAVE, self._position))
+
+    def evaluate(self) -> float | None:
+        loss: float | None = self._call(Call(Task.EVALUATE, self._position))
+        return loss
+
+    def generate(self, prompt: list[int], most: int, stop: list[int]) -> list[int] | None:
+        tokens: list[int] | None = self._call(Call(Task.GENERATE, self._position, prompt, most, stop))
+        return tokens
+
+    def gather(self, write: Callable[[str, Any], object] | None) -> bool:
+        return bool(self._call(Call(Task.GATHER, self._position), Receiver(write) if write else None))
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._host.show(None, len(self.progress.losses))
+        try:
+            self._attempts.close()
+            self._placement.close()
+            self._replication.close(self.progress.losses)
+        finally:
+            self._host.courier.withdraw()
+            self._host.snapshots.close()
+            self._shard.keep((), self.progress.version)
+
+    def _call(self, call: Call, receiver: Receiver | None = None) -> Any:
+        result = None
+        while self.progress.position <= call.position:
+            result = self._attempt(call, receiver)
+        self._position = call.position[0], call.position[1] + 1
+        return result
+
+    def _attempt(self, call: Call | None, receiver: Receiver | None = None) -> Any:
+        result = self._attempts.run(lambda attempt: self._director.direct(attempt, call, receiver))
+        plan = self._placement.plan or self._placement.coming
+        own = plan and plan.stage_of(self._host.peers.node.id)
+        self._host.show(f"{own.holds} on {own.device}" if own else "", len(self.progress.losses))
+        return result

@@ -1,0 +1,155 @@
+"""A run's settings, the same on every machine. A field here is an option, travels, and is kept in run.json.
+
+Nothing that is slow to import belongs here, as `--help` reads it.
+"""
+
+import math
+import numbers
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Annotated, Any, Literal, Self, get_args, get_type_hints
+
+import msgspec
+from msgspec import Meta, inspect
+
+from ringlet._text import printable
+
+LORA_LR, FULL_LR = 2e-4, 2e-5
+MAX_LENGTH = 1024
+
+Split = Literal["auto", "data", "pipeline"]
+Method = Literal["auto", "bf16", "int8"]
+Dtype = Literal["float32", "bfloat16"]
+Digest = Annotated[str, Meta(pattern=r"^([0-9a-f]{64})?\Z")]
+Positive = Annotated[float, Meta(gt=0, le=1e6)]
+Amount = Annotated[float, Meta(ge=0)]
+
+
+class Role(Enum):
+    #: With another value it would be another run.
+    IDENTITY = auto()
+    #: It may change on a resume.
+    ADJUSTABLE = auto()
+    #: It only goes into another setting, such as the digest of the examples, and is compared through that.
+    INPUT = auto()
+
+
+@dataclass(frozen=True)
+class Option:
+    role: Role
+    #: For `ringlet finetune`, which has no flag for a setting without it.
+    help: str = ""
+    metavar: str | None = None
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A default here is also what a stored run had, if it is older than the field. So it never changes."""
+
+    model: Annotated[Digest, Option(Role.IDENTITY)] = ""
+    examples: Annotated[Digest, Option(Role.IDENTITY)] = ""
+    steps: Annotated[
+        int, Meta(ge=1, le=10**9), Option(Role.ADJUSTABLE, "Steps to make, in place of --epochs.", "N")
+    ] = 1
+    epochs: Annotated[Positive, Option(Role.INPUT, "Passes over the data. [3]", "N")] = 3.0
+    batch_size: Annotated[
+        int, Meta(ge=1, le=65_536), Option(Role.IDENTITY, "Examples in a step, over all machines. [16]", "N")
+    ] = 16
+    lr: Annotated[
+        Positive, Option(Role.IDENTITY, f"Learning rate. [{LORA_LR:g}, or {FULL_LR:g} with --full]", "RATE")
+    ] = LORA_LR
+    weight_decay: Annotated[Amount, Option(Role.ADJUSTABLE)] = 0.0
+    max_grad_norm: Annotated[Amount | None, Option(Role.ADJUSTABLE)] = 1.0
+    seed: Annotated[int, Meta(ge=0), Option(Role.IDENTITY, "For the order and the adapter. [0]", "N")] = 0
+    max_length: Annotated[
+        int, Meta(ge=2, le=1 << 24), Option(Role.IDENTITY, f"Tokens in an example. [{MAX_LENGTH}]", "N")
+    ] = MAX_LENGTH
+    #: None trains all weights.
+    lora_rank: Annotated[Annotated[int, Meta(ge=1, le=4096)] | None, Option(Role.IDENTITY, "[16]", "N")] = 16
+    split: Annotated[Split, Option(Role.ADJUSTABLE, "How machines share the work. [auto]")] = "auto"
+    dtype: Annotated[Dtype, Option(Role.IDENTITY, "Of frozen weights and arithmetic.")] = "float32"
+    compression: Annotated[Method | None, Option(Role.ADJUSTABLE, "Send less on a slow link. [none]")] = None
+
+    @classmethod
+    def of(cls, **keywords: object) -> Self:
+        """From a program's arguments. Raises `TypeError` or `ValueError`."""
+        return cls(**{name: checked(name, value) for name, value in keywords.items()})
+
+    def facts(self, roles: Collection[Role] = (Role.IDENTITY, Role.ADJUSTABLE)) -> dict[str, str]:
+        """By default, what must be equal on all members."""
+        return {name: str(getattr(self, name)) for name, option in OPTIONS.items() if option.role in roles}
+
+    def differences(self, other: "Recipe", *roles: Role) -> list[str]:
+        """Phrases for the command's user, on how `other`, which is "there", differs from this one."""
+        theirs, ours = other.facts(roles), self.facts(roles)
+        # The same file gives other examples under another model, seed or length.
+        alike = (other.model, other.seed, other.max_length) == (self.model, self.seed, self.max_length)
+        phrases = {"model": "the model", "examples": "the data" * alike}
+        if (other.lora_rank is None) != (self.lora_rank is None):
+            phrases["lora_rank"] = f"--full (given {'there' if other.lora_rank is None else 'here'} only)"
+        found = (
+            phrases.get(name, f"{flag(name)} ({theirs[name]} there, {ours[name]} here)")
+            for name in ours
+            if theirs[name] != ours[name]
+        )
+        return list(filter(None, found))
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What each machine decides for itself."""
+
+    device: str | None = None
+    memory: int | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    checkpoint_every: int | None = None
+
+
+_TYPES = get_type_hints(Recipe, include_extras=True)
+OPTIONS: Mapping[str, Option] = {name: get_args(kind)[-1] for name, kind in _TYPES.items()}
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def kind_of(name: str) -> inspect.Type:
+    """What a setting takes, apart from None."""
+    kind = inspect.type_info(_TYPES[name])
+    return kind.types[0] if isinstance(kind, inspect.UnionType) else kind
+
+
+def checked(name: str, value: object, label: str | None = None) -> Any:
+    """`label` is what the user calls the setting, if not `name`."""
+    if is_number := isinstance(value, numbers.Real) and not isinstance(value, bool):
+        value = int(value) if isinstance(value, numbers.Integral) else float(value)
+    try:
+        if value != math.inf:
+            return msgspec.convert(value, _TYPES[name])
+    except msgspec.ValidationError:
+        pass
+    kind = kind_of(name)
+    fault = (
+        TypeError if isinstance(kind, inspect.IntType | inspect.FloatType) and not is_number else ValueError
+    )
+    raise fault(f"{label or name} must be {_in_words(kind)}, not {printable(repr(value))}.")
+
+
+def differences(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
+    """For a program's author, on two sets of facts."""
+    return ", ".join(
+        printable(f"{name} ({theirs.get(name)} there, {ours.get(name)} here)")
+        for name in sorted(theirs.keys() | ours.keys())
+        if theirs.get(name) != ours.get(name)
+    )
+
+
+def _in_words(kind: inspect.Type) -> str:
+    if isinstance(kind, inspect.LiteralType):
+        return " or ".join(map(repr, kind.values))
+    if not isinstance(kind, inspect.IntType | inspect.FloatType):
+        return "text"
+    bounds = {"above": kind.gt, "at least": kind.ge, "below": kind.lt, "at most": kind.le}
+    limits = " and ".join(f"{word} {bound:,.0f}" for word, bound in bounds.items() if bound is not None)
+    return f"a {'whole' if isinstance(kind, inspect.IntType) else 'finite'} number, {limits}"

@@ -1,0 +1,185 @@
+"""The pipeline's `Stage`, for a model of torch."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ringlet._group.mailbox import Mailbox
+from ringlet._pipeline.planning import estimate
+from ringlet._pipeline.planning.plan import Plan
+from ringlet._pipeline.progress import Version
+from ringlet._pipeline.running.attempts import Attempt
+from ringlet._pipeline.stage import Part
+from ringlet._recipe import Recipe
+from ringlet.torch._stage.channel import Channel
+from ringlet.torch._stage.encoding import EncodingChannel
+from ringlet.torch._stage.feed import Feed, digest_of_all
+from ringlet.torch._stage.hf.language_model import LanguageModel
+from ringlet.torch._stage.model import MicroBatch, Model, Objective, Pass
+from ringlet.torch._stage.schedule import Finish, Schedule
+from ringlet.torch._stage.shard import TorchShard
+from ringlet.torch._stage.sharing import Sharing
+
+
+@dataclass
+class _Step:
+    plan: Plan
+    index: int
+    batches: list[MicroBatch]
+    lr: float
+    working: bool
+    #: The terms of the loss that this member has had.
+    own: int = 0
+    own_norm: float = 0.0
+    #: The busiest member's.
+    seconds: float = 0.0
+
+    @property
+    def count(self) -> int:
+        return sum(batch.count for batch in self.batches)
+
+
+@dataclass
+class TorchStage:
+    """For the training thread only."""
+
+    recipe: Recipe
+    feed: Feed
+    model: Model
+    objective: Objective
+    shard: TorchShard
+    sharing: Sharing
+    mailbox: Mailbox
+
+    def begin_step(self, attempt: Attempt, plan: Plan, index: int) -> None:
+        working = bool(plan.units_of(attempt.me))
+        self._step = _Step(plan, index, self.feed.step(self.model, index), self.feed.rate(index), working)
+        self.sharing.begin_step(attempt, plan)
+        if working:
+            self.shard.begin_step()
+
+    def accumulate(self, attempt: Attempt, plan: Plan) -> Part:
+        step, count, sharing = self._step, self._step.count, self.sharing
+        losses: list[float] = []
+
+        def finish(hidden: Tensor, batch: MicroBatch, how: Pass) -> None:
+            step.own += batch.count
+            for loss in self.objective.losses(self.model, hidden, batch, how):
+                (loss / count).backward()  # type: ignore[no-untyped-call]
+                losses.append(float(loss.detach()))
+
+        with self.model.running(training=True):
+            key = self.recipe.seed, step.index
+            seconds, taken = self._pass(attempt, plan, step.batches, key, finish, sharing.method)
+        squared = self.shard.squared_norm() if plan.split == "pipeline" or sharing.stream else 0.0
+        facts = {f"batches({step.index})": digest_of_all(step.batches), f"lr({step.index})": f"{step.lr:.6g}"}
+        tokens = sum(batch.tokens for batch in step.batches)
+        return Part(facts, tokens, sum(losses) / count, squared, seconds, taken)
+
+    def combine(self, attempt: Attempt, plan: Plan, parts: Mapping[str, Part]) -> float:
+        self._step.own_norm = math.sqrt(parts[attempt.me].squared_norm)
+        self._step.seconds = max(part.seconds for part in parts.values())
+        if plan.split != "data" or self.sharing.stream:
+            return math.sqrt(sum(part.squared_norm for part in parts.values()))
+        if len(plan.working) > 1:
+            self.sharing.sum_gradients(attempt, plan)
+        return math.sqrt(attempt.share(plan.working[0].member, self.shard.squared_norm, float))
+
+    def undo_step(self) -> None:
+        self.shard.undo_step()
+
+    def update(self, version: Version, norm: float) -> None:
+        step, most = self._step, self.recipe.max_grad_norm
+        if step.working:
+            whole, lr = 1.0, step.lr
+            if self.sharing.stream:  # This member steps along the mean over its own labels, if it has any.
+                whole, lr = step.count / max(step.own, 1), lr if step.own else 0.0
+                norm = whole * step.own_norm
+            self.shard.update(version, lr, whole * (min(most / (norm + 1e-6), 1.0) if most else 1.0))
+        self.sharing.end_step(step.own)
+        self.sharing.note_step(step.plan, step.seconds)
+
+    def align(self, attempt: Attempt, plan: Plan) -> None:
+        self.sharing.align(attempt, plan)
+
+    def evaluate(self, attempt: Attempt, plan: Plan) -> float:
+        batches, losses = self.feed.held_out(self.model), [0.0]
+
+        def finish(hidden: Tensor, batch: MicroBatch, how: Pass) -> None:
+            losses.extend(map(float, self.objective.losses(self.model, hidden, batch, how)))
+
+        with self.model.running(training=False):
+            self._pass(attempt, plan, batches, (), finish)
+        return sum(losses) / sum(batch.count for batch in batches)
+
+    def generate(
+        self, attempt: Attempt, plan: Plan, prompt: list[int], most: int, stop: list[int]
+    ) -> list[int]:
+        model, tokens = self.model, list(prompt)
+        assert isinstance(model, LanguageModel)
+        stages = plan.working[:1] if plan.split == "data" else plan.working
+        if attempt.me not in (members := [stage.member for stage in stages]):
+            return []
+
+        def finish(hidden: Tensor, batch: MicroBatch, how: Pass) -> None:
+            token = model.logits(hidden[0, -1:], how).argmax()
+            tokens.append(int(token))
+            for member in members[:-1]:
+                channel.send(token, member, "token")
+
+        with model.running(training=False), Channel(attempt, self.mailbox) as channel:
+            while len(tokens) < min(len(prompt) + most, model.longest or math.inf):
+                batch = model.prepare({"input_ids": [tokens]})
+                Schedule(model, channel, stages, members.index(attempt.me), [((0,), batch)]).run(finish)
+                if attempt.me != members[-1]:
+                    tokens.append(int(channel.receive(members[-1], "token")[0]))
+                if tokens[-1] in stop:
+                    break
+        return tokens[len(prompt) :]
+
+    def gather(
+        self,
+        attempt: Attempt,
+        plan: Plan,
+        taken: Mapping[str, int],
+        write: Callable[[str, Tensor], None] | None,
+    ) -> None:
+        names = [(number, name) for number, unit in enumerate(self.model.units) for name in unit.changing]
+        with Channel(attempt, self.mailbox) as channel:
+            for place, (unit, name) in enumerate(names):
+                holder = next(stage.member for stage in plan.stages if unit in stage.units)
+                takers = [member for member, count in taken.items() if count <= place]
+                if attempt.me == holder:
+                    for member in takers:
+                        if member != attempt.me:
+                            channel.send(self.shard.state(unit)[name], member, name)
+                    if write and attempt.me in takers:
+                        write(name, self.shard.state(unit)[name].detach().to("cpu", copy=True))
+                    channel.flush(8 if self.model.device.type == "cpu" else 0)
+                elif write and attempt.me in takers:
+                    write(name, channel.receive(holder, name)[0])
+
+    def _pass(
+        self,
+        attempt: Attempt,
+        plan: Plan,
+        batches: Sequence[MicroBatch],
+        key: tuple[int, ...],
+        finish: Finish,
+        form: str | None = None,
+    ) -> tuple[float, int]:
+        """This member's part in running `batches`. Returns its seconds of work, and how many it ran."""
+        stages, keyed = plan.working, [((*key, number), batch) for number, batch in enumerate(batches)]
+        if (stage := plan.stage_of(attempt.me)) is None or not stage.units:
+            return 0.0, 0
+        place = stages.index(stage)
+        if plan.split == "data":
+            takers = estimate.deal([batch.tokens for batch in batches], [each.seconds for each in stages])
+            keyed = [batch for batch, taker in zip(keyed, takers, strict=True) if taker == place]
+            stages, place = (stage,), 0
+        with Channel(attempt, self.mailbox) as channel:
+            link = EncodingChannel(channel, form) if form else channel
+            (schedule := Schedule(self.model, link, stages, place, keyed)).run(finish)
+        return schedule.seconds, len(keyed)
