@@ -1,14 +1,16 @@
 """Several paths between two hosts: the fast one is measured, left when it fails, and taken again."""
 
-import itertools
+import asyncio
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ringlet
 from lab import report, results, wait_until
-from ringlet._network.transport import mesh
+from ringlet._network.routes import Route
+from ringlet._network.transport import mesh, paths, speed
 from tests.connectivity.members import Job, checked_sum
 
 
@@ -103,7 +105,19 @@ def test_a_cable_that_is_plugged_in_during_the_job_is_taken(lab):
 
 
 def shares_evenly(job, interface):
-    return 0.4 < job.share(interface, 1) < 0.6
+    """In each of six sums, which neither probes nor a change of path can bring about.
+
+    Of the bytes sent: on one switch, ARP may lead those that come by one path to the other's interface.
+    """
+
+    def share():
+        before = np.array([each.sent for each in interfaces])
+        job.do("sums", 1)
+        sent = [each.sent for each in interfaces] - before
+        return sent[interfaces.index(interface)] / sent.sum()
+
+    interfaces = interface.owner.interfaces
+    return all(0.4 < share() < 0.6 for _ in range(6))
 
 
 def test_two_equal_cables_share_the_bytes_until_one_is_pulled(lab):
@@ -160,24 +174,63 @@ def test_a_member_that_was_away_until_it_was_forgotten_gets_both_cables_again(la
     wait_until(both_carry_sums, timeout=30)
 
 
-def keep_trying_stripes(group):
-    """A busy machine may spoil each of the three trials that there are otherwise."""
-    for paths in group._dispatcher.engine.tracker._prober._paths.values():
-        paths._trial_waits = itertools.repeat(3.0)
-
-
-def test_two_paths_are_not_both_used_until_their_bottleneck_is_gone(lab):
+def behind_a_bottleneck(lab):
+    """A job whose paths have been measured, an interface of its first host, and the bottleneck."""
     switches = lab.switch(), lab.switch()
     trunk = lab.trunk(*switches, rate="50mbit")
     hosts = [lab.hosts(1, switch, rate="50mbit")[0] for switch in switches]
-    for host, switch in zip(hosts, switches, strict=True):
-        lab.plug(host, switch, rate="50mbit")
+    second = [lab.plug(host, switch, rate="50mbit") for host, switch in zip(hosts, switches, strict=True)]
     job = Job(hosts)
-    job.do("describe")
-    job.do("tests.connectivity.test_paths:keep_trying_stripes")
-    wait_until(lambda: not 0.1 < job.share(hosts[0].interfaces[0], 1) < 0.9)  # Probes may go on.
+    wait_until(lambda: job.do("describe")[0]["links"][0]["bits_per_second"], timeout=30)
+    return job, second[0], trunk
+
+
+def compute_and_sum_until_shared(job, interface):
+    """A trial shows a gain only between a job's sums."""
+    wait_until(lambda: job.do("idle", 3) and shares_evenly(job, interface), timeout=120)
+
+
+def test_two_paths_are_not_both_used_until_their_bottleneck_is_gone(lab):
+    job, interface, trunk = behind_a_bottleneck(lab)
+    # For six seconds, so that the job's own traffic meets a later trial.
+    assert not any(shares_evenly(job, interface) for _ in range(18))
     trunk.shape(None)
-    wait_until(lambda: shares_evenly(job, hosts[0].interfaces[0]), timeout=90)
+    compute_and_sum_until_shared(job, interface)
+
+
+def test_a_cable_that_was_out_during_a_trial_is_tried_when_it_returns(lab):
+    job, interface, trunk = behind_a_bottleneck(lab)
+    interface.down()
+    trunk.shape(None)
+    job.do("idle", 3 * paths.FIRST_TRIAL_WAIT)
+    interface.up()
+    compute_and_sum_until_shared(job, interface)
+
+
+def test_trials_grow_rarer_and_never_end(monkeypatch):
+    """A day passes on a scripted clock, with scripted speeds."""
+    now, trials = 0, []
+
+    async def together(connector, peer, routes, bits):
+        if len(routes) == 2:
+            trials.append(now)
+        return bits * (len(routes) if now > 86_400 else 1)
+
+    monkeypatch.setattr(speed, "measure_together", together)
+    monkeypatch.setattr(paths, "time", SimpleNamespace(monotonic=lambda: now))
+    routes, info = [Route("10.1.0.2"), Route("10.2.0.2")], SimpleNamespace(compiled=True)
+    peer = SimpleNamespace(info=info, interfaces=(), preferred=routes[0], further=())
+    both = paths.Paths(SimpleNamespace(info=info), None, peer)
+    both._ends = {route: paths._Ends(f"eth{n}", f"eth{n}") for n, route in enumerate(routes)}
+    both._alive, both._speeds = set(routes), dict.fromkeys(routes, speed.Speed(10**8, 10**8, "", ""))
+
+    asyncio.run(both.measure_stripes())
+    for now in range(90_000):  # noqa: B007
+        if both.stripes_due():
+            asyncio.run(both.measure_stripes())
+    waits = np.diff(trials).tolist()
+    assert waits[:8] == [3, 6, 12, 24, 48, 96, 192, 384] and set(waits[8:]) == {600}
+    assert trials[-2] <= 86_400 < trials[-1] and peer.further == (routes[1],)
 
 
 def train_then_send(size):

@@ -35,8 +35,8 @@ NOISE = 3
 # A link is striped over at most this many paths, each of which must add this much of a path's speed.
 MAX_STRIPED = 4
 WORTH_STRIPING = 0.35
-# Seconds until paths that showed no gain together are tried again.
-TRIAL_WAITS = (3.0, 10.0, 60.0)
+# Seconds until paths that showed no gain together are tried again. Each wait is twice the last.
+FIRST_TRIAL_WAIT, LONGEST_TRIAL_WAIT = 3.0, 600.0
 
 
 class _Ends(NamedTuple):
@@ -63,7 +63,7 @@ class Paths:
         self._speeds: dict[Route, Speed] = {}
         # The routes that were measured to gain together.
         self._striped: list[Route] = []
-        self._next_trial, self._trial_waits = math.inf, iter(TRIAL_WAITS)
+        self._next_trial, self._trial_wait = math.inf, FIRST_TRIAL_WAIT
         # The routes that have worked at some time.
         self.familiar: set[Route] = set()
 
@@ -147,6 +147,9 @@ class Paths:
                 (await dial(targets, self.peer.tag, on_accepted=accepted)).sock.close()
                 works = route in self._ends
         if works:
+            if route in self._speeds and route not in self._alive and route not in self._striped:
+                # It is back, and the last trial may have been held without it.
+                self._next_trial, self._trial_wait = time.monotonic(), FIRST_TRIAL_WAIT
             self._alive.add(route)
             self.familiar.add(route)
             self.peer.takes_data = True
@@ -182,14 +185,16 @@ class Paths:
             apart = all(ends) and all(len(set(names)) == len(ends) for names in zip(*ends, strict=True))
             if apart and NOISE * self._bits(route) > bits and len(striped) < MAX_STRIPED:
                 with contextlib.suppress(OSError):
-                    shown = shown or await together(best)
+                    # The job's traffic may slow this, and whatever came next would look like a gain.
+                    shown = shown or max(await together(best), bits)
                     more = await together(*striped, route)
                     if more > shown * (1 + WORTH_STRIPING / len(striped)):
                         striped, shown = [*striped, route], more
                 doubtful |= route not in striped
         # A job's start is a busy time, in which paths can look no better together than alone.
         if doubtful and len(striped) == 1:
-            self._next_trial = time.monotonic() + next(self._trial_waits, math.inf)
+            self._next_trial = time.monotonic() + self._trial_wait
+            self._trial_wait = min(2 * self._trial_wait, LONGEST_TRIAL_WAIT)
         self._striped = striped
         self.choose()
 
