@@ -1,13 +1,14 @@
 """How a pipeline's steps are shared under `compression=`: what travels, and in how many bits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ringlet._api import Group
+from ringlet._collectives.all_reduce import NEGLIGIBLE_WEIGHT
 from ringlet._collectives.compression import Compression
 from ringlet._pipeline.planning import estimate
 from ringlet._pipeline.planning.plan import Plan
@@ -15,6 +16,7 @@ from ringlet._pipeline.running.attempts import Attempt
 from ringlet._training.averaging.chooser import Chooser
 from ringlet._training.averaging.ladder import ACTIVATIONS, AUTO, LADDER, WITHOUT_ROUNDS, Rung, Traffic
 from ringlet._training.averaging.streamed_rounds import StreamedRounds
+from ringlet._training.averaging.switch import Switch
 from ringlet.torch._stage.model import Model, digest_of
 from ringlet.torch._stage.shard import TorchShard
 
@@ -22,8 +24,6 @@ from ringlet.torch._stage.shard import TorchShard
 BUCKET = 2 << 20
 # The share of a step in which activations can travel. The rest fills and drains the pipeline.
 BESIDE_ACTIVATIONS = 0.25
-# A mean needs some weight, even if all who hold the model are lost in it.
-_NEGLIGIBLE = 1e-12
 
 
 class Sharing:
@@ -41,27 +41,27 @@ class Sharing:
         self._auto, self.chooser = work.compression == AUTO, Chooser(group)
         #: Of what the present step sends.
         self.method = None if self._auto else work.compression
-        #: Only in streamed rounds.
-        self.stream: StreamedRounds | None = None
+        self._switch = Switch(group)
         self._plan: Plan | None = None
         self._feedback: dict[int, Compression] = {}
-        self._afresh = self._apart = self._moments_apart = False
+        self._afresh = self._apart = False
+
+    @property
+    def stream(self) -> StreamedRounds | None:
+        """Only in streamed rounds."""
+        return self._switch.stream
 
     def begin_step(self, attempt: Attempt, plan: Plan) -> None:
         self._enter(attempt, plan)
-        if not self._auto:
-            return self._align_moments(attempt, plan)
-        if self._afresh:
-            self.chooser.forget_steps()
-            self.note_step(plan, self._expected_seconds(plan))
-        self.chooser.ask()
-        self.chooser.notes()
-        attempt.check_contributors()
-        rung = self.chooser.decide(*self._choices(attempt, plan), afresh=self._afresh)
-        attempt.check_contributors()
-        self._afresh, self.method = False, rung.compression.method if rung.compression else None
-        if plan.split == "data":
-            self._take(attempt, plan, rung)
+        rung = self._decide(attempt, plan) if self._auto else WITHOUT_ROUNDS[0]
+        if plan.split != "data":
+            return
+        if self.stream:
+            self.stream.receive()  # Left by a step that failed.
+        align, moments = partial(self.align, attempt, plan), partial(self._average_moments, attempt, plan)
+        self._switch.take(rung, self._shard.weights(), align, moments)
+        if self.stream and self._apart:
+            self.stream.send()
 
     def note_step(self, plan: Plan, seconds: float) -> None:
         """`seconds` are the busiest member's. Gradients leave only once all are made."""
@@ -72,7 +72,7 @@ class Sharing:
         if self.stream:
             self.stream.count(examples)
             self.stream.receive()
-            self._apart = self._moments_apart = True
+            self._apart = True
 
     def align(self, attempt: Attempt, plan: Plan) -> None:
         """Give every member the same weights."""
@@ -98,37 +98,29 @@ class Sharing:
     def _enter(self, attempt: Attempt, plan: Plan) -> None:
         if plan is self._plan:
             return
-        self._plan, self.stream, self._feedback, self._apart = None, None, {}, False
+        self._plan, self._feedback, self._apart = None, {}, False
+        self._switch = Switch(self._group, moments_apart=True)
         if plan.split == "data":
             working = bool(plan.units_of(attempt.me))
             weights = list(self._shard.weights().values()) if working else self._trained_shapes()
             self._average_if_apart(attempt, plan, weights + self._statistics(plan, attempt))
-        self._plan, self._afresh, self._moments_apart = plan, True, True
+        self._plan, self._afresh = plan, True
 
-    def _take(self, attempt: Attempt, plan: Plan, rung: Rung) -> None:
-        if self.stream:
-            self.stream.receive()  # Left by a step that failed.
-        if self.stream and rung != self.stream.rung:
-            # The last exchange before gradients travel again is already on the better link.
-            method = rung if rung.steps > 1 else replace(rung, steps=self.stream.rung.steps)
-            self.stream = StreamedRounds(self._shard.weights(), self._group, method, self.stream.base)
-        if rung.steps > 1:
-            self.stream = self.stream or StreamedRounds(self._shard.weights(), self._group, rung)
-            if self._apart:
-                self.stream.send()
-            return
-        self.align(attempt, plan)
-        self.stream = None
-        self._align_moments(attempt, plan)
+    def _decide(self, attempt: Attempt, plan: Plan) -> Rung:
+        if self._afresh:
+            self.chooser.forget_steps()
+            self.note_step(plan, self._expected_seconds(plan))
+        self.chooser.ask()
+        self.chooser.notes()
+        attempt.check_contributors()
+        rung = self.chooser.decide(*self._choices(attempt, plan), afresh=self._afresh)
+        attempt.check_contributors()
+        self._afresh, self.method = False, rung.compression.method if rung.compression else None
+        return rung
 
-    def _align_moments(self, attempt: Attempt, plan: Plan) -> None:
-        """The same gradients give the same weights only from the same moments."""
-        if self._moments_apart and plan.split == "data":
-            shapes = [tensor for tensor in self._trained_shapes() for _ in self._shard.optimizer.moments]
-            self._average_if_apart(
-                attempt, plan, self._shard.moments() if plan.units_of(attempt.me) else shapes
-            )
-            self._moments_apart = False
+    def _average_moments(self, attempt: Attempt, plan: Plan) -> None:
+        shapes = [tensor for tensor in self._trained_shapes() for _ in self._shard.optimizer.moments]
+        self._average_if_apart(attempt, plan, self._shard.moments() if plan.units_of(attempt.me) else shapes)
 
     def _choices(self, attempt: Attempt, plan: Plan) -> tuple[Sequence[Rung], Traffic]:
         members = len(attempt.members) if len(plan.working) > 1 else 1
@@ -169,7 +161,7 @@ class Sharing:
     def _average(self, attempt: Attempt, plan: Plan, tensors: list[Tensor]) -> None:
         for bucket in _buckets(tensors):
             self._all_reduce(
-                attempt, bucket, "mean", weight=1.0 if plan.units_of(attempt.me) else _NEGLIGIBLE
+                attempt, bucket, "mean", weight=1.0 if plan.units_of(attempt.me) else NEGLIGIBLE_WEIGHT
             )
 
 
