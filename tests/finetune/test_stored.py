@@ -26,8 +26,11 @@ def test_a_stored_run_is_extended_with_the_settings_that_it_recorded(tmp_path, m
     assert result.exit_code == 0, result.output
     assert losses(result.stdout) == pytest.approx(LATER_LOSSES, abs=1e-5)
     record = json.loads(Path("out/run.json").read_text())
-    for kept in "recipe", "losses", "validation_losses":
+    for kept in "recipe", "losses":
         assert record[kept].items() >= stored[kept].items()
+    # A resume validates its first step again, and the last digits depend on the processor and on torch.
+    for step, loss in stored["validation_losses"].items():
+        assert record["validation_losses"][step] == pytest.approx(loss, abs=1e-5)
     assert record["answer_before"] == stored["answer_before"]
     last = events(result.stdout, "validation")[-1]["validation_loss"]
     assert validation_loss("out") == pytest.approx(last, abs=1e-5)
