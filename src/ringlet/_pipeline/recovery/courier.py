@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
 from pathlib import Path
 
 from ringlet._group.engine import Engine
@@ -22,18 +23,15 @@ class _Offer:
 
     def __init__(self, files: Mapping[int, Path]) -> None:
         self._files = files
-        self._entries: list[Entry] | None = None
 
-    @property
+    @cached_property
     def entries(self) -> list[Entry]:
-        if self._entries is None:
-            entries = []
-            for unit, path in self._files.items():
-                with path.open("rb") as file:
-                    for number, block in enumerate(iter(lambda: file.read(BLOCK_BYTES), b"")):
-                        entries.append(Entry(f"{unit}/{number}", entry_digest("", block), len(block), False))
-            self._entries = entries
-        return self._entries
+        entries = []
+        for unit, path in self._files.items():
+            with path.open("rb") as file:
+                for number, block in enumerate(iter(lambda: file.read(BLOCK_BYTES), b"")):
+                    entries.append(Entry(f"{unit}/{number}", entry_digest("", block), len(block), False))
+        return entries
 
     def read(self, entry: Entry) -> bytes:
         unit, number = map(int, entry.name.split("/"))
