@@ -60,9 +60,9 @@ class Courier:
 
     def fetch(
         self, version: Version, units: Collection[int], holders: Holders, check: Callable[[], None]
-    ) -> None:
-        """Bring `units` to this disk. Raises `OSError` if a holder fails. Any thread but the node's."""
-        node = self._engine.node
+    ) -> dict[int, str]:
+        """Bring `units` to this disk, and say who gave each. Raises `OSError`. Any thread but the node's."""
+        node, sources = self._engine.node, {}
         lacking = {unit for unit in units if not self._snapshots.path(version, unit).exists()}
         for member, held in holders.items():
             if member == node.id or not (taken := lacking & set(held)):
@@ -75,8 +75,10 @@ class Courier:
                     for unit, blocks in batch.items():
                         self._keep(self._snapshots.path(version, unit), blocks, spool)
                         lacking.remove(unit)
+                        sources[unit] = member
         if lacking:
             raise ConnectionError(f"no member has unit {min(lacking)} of step {version.step}")
+        return sources
 
     def _keep(self, path: Path, blocks: list[Entry], spool: Spool) -> None:
         buffer = memoryview(bytearray(max(entry.nbytes for entry in blocks)))

@@ -140,23 +140,27 @@ class Placement:
         stored = [unit for unit in units if unit not in live and unit in replication.units and version.step]
         holders = replication.publish(attempt, version, stored, losses) if version.step else {}
 
-        def load() -> str:
+        def load() -> tuple[str, dict[int, str]]:
+            """What went wrong, and who gave each damaged unit."""
             started = self._host.now()
             try:
-                self._host.courier.fetch(version, stored, holders, attempt.check)
+                sources = self._host.courier.fetch(version, stored, holders, attempt.check)
             except OSError as error:
-                return f"{self._own.name} could not fetch the trained state: {error}"
+                return f"{self._own.name} could not fetch the trained state: {error}", {}
             shard.fetch([unit for unit in units if unit not in live], initial=not version.step)
             shard.keep(units, version)
             shard.load_frozen(units)
-            if not all(self._snapshots.read(version, unit, shard.load_state) for unit in stored):
-                return f"{self._own.name} has a damaged file"
+            if bad := [unit for unit in stored if not self._snapshots.read(version, unit, shard.load_state)]:
+                return f"{self._own.name} has a damaged file", {unit: sources.get(unit, "") for unit in bad}
             for unit in set(units) - set(shard.units):
                 shard.load_state(unit, None)
             log.info("loaded this machine's part in %.1f s", self._host.now() - started)
-            return ""
+            return "", {}
 
-        if failure := "; ".join(filter(None, attempt.conclude(load, str).values())):
+        outcomes = attempt.conclude(load, tuple[str, dict[int, str]]).values()
+        for unit in {unit for _, bad in outcomes for unit, source in bad.items() if source == attempt.me}:
+            self._snapshots.set_aside(self._snapshots.path(version, unit), "another machine cannot read it")
+        if failure := "; ".join(failure for failure, _ in outcomes if failure):
             self._failures += 1
             if self._failures >= TRIES:
                 failure = printable(failure, 2000)

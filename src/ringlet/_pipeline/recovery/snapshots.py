@@ -98,9 +98,14 @@ class Snapshots:
         try:
             load(unit, self.path(version, unit))
         except OSError as error:
-            self._set_aside(self.path(version, unit), error)
+            self.set_aside(self.path(version, unit), error)
             return False
         return True
+
+    def set_aside(self, file: Path, why: object) -> None:
+        log.warning("%s is damaged, and is not used: %s", file, printable(str(why)))
+        with contextlib.suppress(FileNotFoundError):
+            file.replace(file.with_suffix(".damaged"))
 
     @contextlib.contextmanager
     def creating(self, file: Path) -> Iterator[Path]:
@@ -141,18 +146,13 @@ class Snapshots:
         except FileNotFoundError:
             return None
         except (OSError, msgspec.DecodeError) as error:
-            self._set_aside(file, error)
+            self.set_aside(file, error)
             return None
         if record.format != FORMAT:
             raise RingletError(
                 f"{file} has format {record.format}, and this ringlet reads {FORMAT}. Upgrade it."
             )
         return record
-
-    def _set_aside(self, file: Path, error: Exception) -> None:
-        log.warning("%s is damaged, and is not used: %s", file, printable(str(error)))
-        with contextlib.suppress(FileNotFoundError):
-            file.replace(file.with_suffix(".damaged"))
 
     def _temporary_folder(self) -> Path:
         """A killed process cannot remove its folder, so the next one does. A lock shows which are in use."""
