@@ -1,11 +1,13 @@
 """The long search: `python -m tests.simulator --help`. It stops at a counterexample."""
 
 import argparse
+import logging
 import math
 import time
 from collections import Counter
 from itertools import count, product
 
+from tests.simulator.pipeline import search as pipeline
 from tests.simulator.search import KINDS, MODES, Setup, explore, sample
 
 
@@ -32,14 +34,29 @@ def draw(deadline, seeds):
     print(f"4 to 8 members: {runs} runs with {views} views; processes ended as {dict(outcomes)}", flush=True)
 
 
+def fine_tune(deadline, seeds):
+    outcomes, runs, made, lost = Counter(), 0, 0, 0
+    for seed in seeds:
+        home, ended = pipeline.sample(seed)
+        outcomes.update(ended.values())
+        runs, made, lost = runs + 1, made + home.step, lost + home.lost
+        if time.process_time() >= deadline:
+            break
+    print(f"{runs} fine-tunes of {made} steps made {lost} again; machines ended as {dict(outcomes)}")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulator", description=__doc__)
     parser.add_argument("--seconds", type=float, default=math.inf, help="of CPU time (default: until done)")
     parser.add_argument("--seed", type=int, default=0, help="picks the schedules and the random faults")
     parser.add_argument("--faults", nargs="+", choices=KINDS, default=KINDS, help="to place at every event")
+    parser.add_argument("--pipeline", type=int, metavar="RUNS", help="sample fine-tunes, and nothing else")
     arguments = parser.parse_args()
-    start = time.process_time()
-    draw(start + min(arguments.seconds / 3, 600), count(arguments.seed * 1_000_000))
+    start, first = time.process_time(), arguments.seed * 1_000_000
+    if arguments.pipeline:
+        logging.disable()
+        return fine_tune(start + arguments.seconds, range(first, first + arguments.pipeline))
+    draw(start + min(arguments.seconds / 3, 600), count(first))
     exhaust(start + arguments.seconds, arguments.seed, arguments.faults)
 
 

@@ -7,7 +7,6 @@ from ringlet._membership.actions import Send, Warn
 from ringlet._membership.core import Core
 from ringlet._membership.driver import Driver
 from tests.simulator.network import ASK_AFTER, CLOSED, GOODBYE, HUNG_UP, OPEN, SILENCE, STALL
-from tests.simulator.program import Program
 
 
 class Node(Driver):
@@ -18,7 +17,7 @@ class Node(Driver):
         self.core = Core(name, silence=SILENCE, stall=STALL, random=Random(world.random.getrandbits(32)))
         super().__init__(self.core)
         self.discarded = False
-        self.program = Program(self, job)
+        self.program = job.program(self)
         self.alive = True
         self.paused = 0
         self.links = {}

@@ -48,6 +48,9 @@ class Job:
     def primary(self):
         return replace(self, terms=structs.replace(self.terms, primary=True))
 
+    def program(self, node):
+        return Program(node, self)
+
 
 class Peers:
     def __init__(self, node, terms):
@@ -211,7 +214,7 @@ class Program:
     def block(self):
         if self._node.discarded:
             raise GreenletExit
-        self._main.parent.switch()
+        getcurrent().parent.switch()
 
     def interrupt(self):
         if self._main and self.outcome is None:
