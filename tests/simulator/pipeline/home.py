@@ -82,8 +82,8 @@ class Home(World):
         # The step that each successful attempt has made.
         self._made = {}
 
-    def made(self, version):
-        self._made[version.tag] = version.step
+    def made(self, attempt, step):
+        self._made[attempt] = step
 
     @property
     def step(self):

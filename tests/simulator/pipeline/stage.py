@@ -56,7 +56,7 @@ class Stage:
         self.shard = Shard(host, job)
 
     def begin_step(self, attempt, plan, index):
-        self._index, self._working = index, bool(plan.units_of(attempt.me))
+        self._index, self._tag, self._working = index, attempt.tag, bool(plan.units_of(attempt.me))
 
     def accumulate(self, attempt, plan):
         started = self._host.now()
@@ -77,10 +77,10 @@ class Stage:
         pass
 
     def update(self, version, norm):
-        self._ledger.made(version)
+        self._ledger.made(self._tag, version.step)
         if self._working:
             for unit in set(self.shard.weights) & set(self._job.trained):
-                self.shard.weights[unit] += ((self._index, version.tag),)
+                self.shard.weights[unit] += ((self._index, self._tag),)
             self.shard.version = version
 
     def align(self, attempt, plan):
