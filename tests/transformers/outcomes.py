@@ -1,6 +1,9 @@
 """Reads what `jobs.train` returns."""
 
+from importlib.metadata import version
+
 import numpy as np
+from packaging.version import Version
 
 
 def logged(run, key):
@@ -50,3 +53,10 @@ def a_death_and_a_return(start, **options):
     assert_same_result(run, returned)
     assert returned["state"] == run["state"]
     return run, first_life, returned
+
+
+def comparable(options):
+    """Before 5.27.1, a plain Trainer carries a stream's last, short step over into the next epoch."""
+    if options.get("kind") == "stream" and Version(version("transformers")) < Version("5.27.1"):
+        return options | {"length": 20}
+    return options

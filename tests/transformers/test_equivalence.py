@@ -1,13 +1,10 @@
 """Two members make the steps of one plain Trainer that has both their batches."""
 
-from importlib.metadata import version
-
 import numpy as np
 import pytest
-from packaging.version import Version
 
 from lab import needs_module, results
-from tests.transformers.outcomes import assert_close, assert_same_result, global_batches, logged
+from tests.transformers.outcomes import assert_close, assert_same_result, comparable, global_batches, logged
 
 
 def on_a_host(output_dir):
@@ -63,10 +60,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_two_members_match_one_trainer(start, case):
-    options = CASES[case]
-    if case == "a stream" and Version(version("transformers")) < Version("5.27.1"):
-        # There the plain Trainer carries a stream's last, short step over into the next epoch.
-        options = options | {"length": 20}
+    options = comparable(CASES[case])
     machines = [start(name, **options) for name in "ab"]
     alone = start("alone", plain=True, gradient_accumulation_steps=2, **options).result()
     first, second = (machine.result() for machine in machines)

@@ -6,7 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.transformers.outcomes import assert_close, assert_same_result, epochs, global_batches, logged
+from tests.transformers.outcomes import (
+    assert_close,
+    assert_same_result,
+    comparable,
+    epochs,
+    global_batches,
+    logged,
+)
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "optim": "adamw_torch", "learning_rate": 1e-3}
 
@@ -39,6 +46,7 @@ def test_the_newest_whole_checkpoint_on_any_machine_is_resumed(start):
 
 @pytest.mark.parametrize("options", [{}, {"kind": "sft"}, {"kind": "stream", "max_steps": 9}], ids=str)
 def test_a_plain_trainers_checkpoint_on_one_machine(start, options):
+    options = comparable(options)
     machine = start("a", plain=True, gradient_accumulation_steps=2, **SAVING, **options)
     whole = machine.result()
     resume = {
