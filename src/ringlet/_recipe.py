@@ -48,6 +48,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """A default here is also what a stored run had, if it is older than the field. So it never changes."""
 
     model: Annotated[Digest, Option(Role.IDENTITY)] = ""
+    revision: Annotated[
+        str | None, Option(Role.INPUT, "A branch, tag or commit of a model on the hub. [main]", "NAME")
+    ] = None
     examples: Annotated[Digest, Option(Role.IDENTITY)] = ""
     steps: Annotated[
         int, Meta(ge=1, le=10**9), Option(Role.ADJUSTABLE, "Steps to make, in place of --epochs.", "N")
@@ -67,6 +70,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     ] = MAX_LENGTH
     #: None trains all weights.
     lora_rank: Annotated[Annotated[int, Meta(ge=1, le=4096)] | None, Option(Role.IDENTITY, "[16]", "N")] = 16
+    #: Whether a linear map within a router of experts gets an adapter. A new run's do not.
+    lora_routers: Annotated[bool, Option(Role.INPUT)] = True
     split: Annotated[Split, Option(Role.ADJUSTABLE, "How machines share the work. [auto]")] = "auto"
     dtype: Annotated[Dtype, Option(Role.IDENTITY, "Of frozen weights and arithmetic.")] = "float32"
     compression: Annotated[Method | None, Option(Role.ADJUSTABLE, "Send less on a slow link. [none]")] = None

@@ -53,20 +53,24 @@ def plain_losses(model_folder, data_file, output, steps):
     return found
 
 
-def validation_loss(output):
+def validation_loss(output, factory=None):
     """Of the result in `output`, opened as its user would, on the examples that were held out."""
     output = Path(output)
     if (output / "adapter_config.json").exists():
         base = peft.PeftConfig.from_pretrained(output).base_model_name_or_path
-        model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        model = (factory or _own_class(base)).from_pretrained(base, dtype=torch.float32)
         model = peft.PeftModel.from_pretrained(model, output)
     else:
-        model, notes = transformers.AutoModelForCausalLM.from_pretrained(output, output_loading_info=True)
+        model, notes = _own_class(output).from_pretrained(output, output_loading_info=True)
         assert not any(notes.values())
     assert len(transformers.AutoTokenizer.from_pretrained(output)) > 256
     rows = [json.loads(line) for line in (output / "validation.jsonl").read_text().splitlines()]
     with torch.no_grad():
         return _loss(model.eval(), [(row["input_ids"], row["labels"]) for row in rows]).item()
+
+
+def _own_class(model):
+    return getattr(transformers, transformers.AutoConfig.from_pretrained(model).architectures[0])
 
 
 def _loss(model, examples):

@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import http.server
 import io
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -16,7 +14,6 @@ from lab import wait_until
 
 from tests.finetune import tiny  # isort: skip
 
-import huggingface_hub
 import safetensors.torch
 
 from ringlet import JoinTimeout, MismatchError, RingletError
@@ -34,6 +31,7 @@ from ringlet._models.hub import HubModel
 from ringlet._network.security.cluster_key import ClusterKey
 from ringlet._node.node import NodeOptions
 from ringlet._settings import Settings
+from tests.finetune.hub import NAME, serving
 
 QUIET = Reporter(Console(file=io.StringIO()))
 MATRIX = "model.layers.1.mlp.up_proj.weight"
@@ -141,27 +139,23 @@ def test_machines_that_all_wait_for_a_job_say_so(machine):
         receive_job(waiting.exchange, 0.1)
 
 
-def test_a_machine_takes_single_tensors_from_the_hub(machine, job, folder, monkeypatch):
-    content, asked = (folder / "model.safetensors").read_bytes(), []
+def test_a_replaced_file_is_named_on_its_own_machine_and_on_the_others(machine, job, folder, tmp_path):
+    starter, joiner = machine(job, folder, stall_timeout=0.5), machine(job, stall_timeout=0.5)
+    wait_until(joiner.engine.node.connected)
+    (tiny.save_model(tmp_path / "other", seed=1) / "model.safetensors").replace(folder / "model.safetensors")
+    for each in joiner, starter:
+        with pytest.raises(RingletError, match=r"model\.safetensors was changed or replaced"):
+            each.weights.fetch([MATRIX])
+    with pytest.raises(RingletError, match="was changed or replaced"):
+        starter.weights.read("model.embed_tokens.weight")
 
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            asked.append((self.path, last + 1 - first))
-            self.send_response(206)
-            self.end_headers()
-            self.wfile.write(content[first : last + 1])
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        joiner = machine(changed(job, hub=HubModel("someone/tiny", "a" * 40)))
+def test_a_machine_takes_single_tensors_from_the_hub(machine, job, folder, tmp_path, monkeypatch):
+    with serving(monkeypatch, tmp_path / "cache") as hub:
+        joiner = machine(changed(job, hub=HubModel(NAME, hub.publish(folder))))
         joiner.weights.fetch([MATRIX])
-        assert asked == [(f"/someone/tiny/resolve/{'a' * 40}/model.safetensors", 64 * 32 * 4)]
+        assert hub.requests == [("GET", "model.safetensors", 64 * 32 * 4)]
         Spares(joiner.weights, joiner.exchange, QUIET).start(wait=30)
-        server.shutdown()
     assert joiner.held() == {MATRIX} and joiner.exchange.notice.reaches_hub
 
 
@@ -175,8 +169,9 @@ def test_a_peers_job_cannot_name_a_path_or_code(job):
     for bad in changed(job, tensors=tensors), changed(job, hub=HubModel("a/../../b", "a" * 40)):
         with pytest.raises(msgspec.ValidationError):
             Job.from_parts(bad.to_parts())
-    with pytest.raises(ValueError, match="is not one of a model's files"):
-        sent(**{"../.bashrc": b""})
+    for name in "../.bashrc", "additional_chat_templates/../../x.jinja":
+        with pytest.raises(ValueError, match="is not one of a model's files"):
+            sent(**{name: b""})
     with pytest.raises(ValueError, match="do not belong together"):
         sent(training=job.validation.to_bytes())
 

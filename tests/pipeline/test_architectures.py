@@ -23,12 +23,22 @@ from tests.pipeline import jobs  # noqa: E402
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXPERTS = {"moe_intermediate_size": 8, "num_experts_per_tok": 2}
+SHARED_KEYS = {
+    "num_kv_shared_layers": 1,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 8,
+    "global_head_dim": 8,
+    "sliding_window": 4,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": jobs.VOCABULARY,
+}
 OTHERS = {
     "opt": {"word_embed_proj_dim": 16, "ffn_dim": 32, "dropout": 0.0},
     "bloom": {},
     "granite": {"embedding_multiplier": 3.0, "logits_scaling": 4.0, "residual_multiplier": 0.5},
     "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 8},
     "mamba2": {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 4, "chunk_size": 4},
+    "gemma4_text": SHARED_KEYS | {"hidden_size_per_layer_input": 4},
 }
 CASES = [*((kind, {}) for kind in jobs.SETTINGS), *OTHERS.items()]
 
@@ -56,7 +66,11 @@ def train_and_compare(folder, out, lora_rank, tolerance=1e-4, **settings):
         safetensors.torch.save_file(tensors, out / "adapter_model.safetensors")
         model = peft.PeftModel.from_pretrained(model, out)
     else:
-        assert not model.load_state_dict(tensors, strict=False).unexpected_keys
+        stored = safetensors.torch.load_file(Path(folder, "model.safetensors"))
+        assert stored.keys() == {*tensors, *pipe.untrained}
+        safetensors.torch.save_file(stored | tensors, out / "model.safetensors")
+        shutil.copy(Path(folder, "config.json"), out)
+        model = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert jobs.mean_loss(model.eval(), jobs.VALIDATION).item() == pytest.approx(validation, abs=tolerance)
 
 
@@ -72,7 +86,7 @@ def test_bfloat16_stays_close_to_a_plain_loop(tmp_path, lora_rank):
     train_and_compare(folder, tmp_path, lora_rank, 0.02, dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "gpt2"])
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt2", "gemma4_text"])
 def test_recomputing_and_small_chunks_change_no_loss(tmp_path, monkeypatch, kind):
     from ringlet.torch._stage import schedule
     from ringlet.torch._stage.hf import language_model
@@ -82,7 +96,7 @@ def test_recomputing_and_small_chunks_change_no_loss(tmp_path, monkeypatch, kind
         with ringlet.join(size=1) as group, jobs.pipeline(group, folder, lora_rank=4) as pipe:
             return [report.loss for report in pipe.train(3)]
 
-    folder = jobs.save_model(tmp_path, kind, resid_pdrop=0.2, attention_dropout=0.2)
+    folder = jobs.save_model(tmp_path, kind, resid_pdrop=0.2, attention_dropout=0.2, **OTHERS.get(kind, {}))
     plain = losses()
     monkeypatch.setattr(
         schedule, "Pass", lambda *args, **named: Pass(*args, **named)._replace(recompute=True)
@@ -102,15 +116,21 @@ def test_recomputing_and_small_chunks_change_no_loss(tmp_path, monkeypatch, kind
 )
 def test_an_architecture_is_checked_on_a_narrow_copy_however_large_it_is(kind, settings):
     config = transformers.AutoConfig.for_model(kind, **settings)
-    layout = self_check.verified_layout(configure(json.loads(config.to_json_string())))
+    layout = self_check.verified_layout(json.loads(config.to_json_string()))
     assert (layout.layers, len(layout.outputs)) == ("model.layers", config.num_hidden_layers)
+
+
+@pytest.mark.parametrize(("width", "starts"), [(0, (0, 1, 2, 5, 6)), (4, (0, 5, 6))])
+def test_layers_that_share_keys_or_embeddings_form_one_unit(width, starts):
+    """The last of four layers takes the keys of the second."""
+    settings = SHARED_KEYS | {"hidden_size_per_layer_input": width, "num_hidden_layers": 4}
+    assert self_check.verified_layout(settings | {"model_type": "gemma4_text"}).starts == starts
 
 
 @pytest.mark.parametrize(
     ("kind", "settings", "reason"),
     [
         ("mixtral", {"output_router_logits": True}, "cut between its layers"),
-        ("gemma4_text", {"vocab_size_per_layer_input": 96}, "cut between its layers"),
         ("rwkv", {"rescale_every": 2, "attention_hidden_size": 32}, "running it changes"),
         ("opt", {"layerdrop": 0.1, "word_embed_proj_dim": 32}, "Set layerdrop to 0"),
         ("bert", {}, "not a causal model"),

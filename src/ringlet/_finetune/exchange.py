@@ -16,6 +16,7 @@ from ringlet._group.engine import Engine
 from ringlet._models.store import Store
 from ringlet._models.tensors import Tensor
 from ringlet._network.security.records import decode
+from ringlet._text import printable
 from ringlet._transfer import Download, Entry, Spool, entry_digest
 from ringlet._wire import Packed
 
@@ -31,6 +32,8 @@ class Notice(Packed, frozen=True):
     keeps_result: bool = False
     # It can get tensors from the hub, so it needs no spare copies.
     reaches_hub: bool = False
+    # Why it no longer has weights that it had.
+    trouble: str = ""
 
 
 class Offer(NamedTuple):
@@ -64,7 +67,8 @@ class Exchange:
 
     @property
     def manifest(self) -> bytes:
-        return msgspec.msgpack.encode(self.notice)
+        trouble = printable(self._store.trouble, 1000) if self._store else ""
+        return msgspec.msgpack.encode(msgspec.structs.replace(self.notice, trouble=trouble))
 
     @property
     def entries(self) -> Sequence[Entry]:

@@ -18,11 +18,13 @@ from ringlet._finetune.training import Training
 from ringlet._finetune.weights import JobWeights, open_store
 from ringlet._group.engine import Engine
 from ringlet._membership.view import Terms
+from ringlet._models import files
 from ringlet._node.node import NodeOptions
 from ringlet._recipe import Resources
 from ringlet._settings import Settings
 from ringlet._training.loop.fingerprint import leave_out_program
 from ringlet.torch._stage import devices
+from ringlet.torch._stage.hf import self_check
 
 log = logging.getLogger("ringlet")
 
@@ -60,6 +62,8 @@ def take_part(
             reporter.say("Looking for a job...")
             (job, giver), origin = receive_job(exchange, given.timeout), None
             reporter.say(f"Got the job from {giver}.")
+            # This machine may have another release of transformers. The others must not count on it then.
+            self_check.verified_layout(files.settings(files.CONFIG, job.files[files.CONFIG]))
             engine.node.settings = Settings.resolve(_defaults(job.description.terms), **keywords)
         reporter.job(job.description)
         if output:

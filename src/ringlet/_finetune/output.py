@@ -34,6 +34,7 @@ _RESERVED = (
     MODEL,
     f"{MODEL}.index.json",
     *files.NAMES,
+    files.TEMPLATES,
 )
 _FORMAT = 1
 
@@ -52,6 +53,8 @@ class Record(Struct):
     answer_after: str | None = None
     # The settings that the user chose.
     given: list[str] = field(default_factory=list)
+    # Of a model from the hub.
+    commit: str | None = None
 
     def defaults(self) -> dict[str, Any]:
         """The other settings. The run resumes with these, whatever the defaults have become."""
@@ -105,6 +108,8 @@ class Output:
             )
         self.record = earlier or Record(_FORMAT, job.model_name, job.data_name, recipe)
         self.record.recipe, self.record.given = recipe, job.given
+        if job.hub and job.model_name == self.record.model:
+            self.record.commit = job.hub.commit
         self.save_record()
 
     def save_record(self) -> None:
@@ -117,8 +122,9 @@ class Output:
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
         """The file appears whole, or keeps its old contents."""
-        draft = self.folder / f".{name}.part"
+        draft = self.folder / f".{Path(name).name}.part"
         with self._errors():
+            (self.folder / name).parent.mkdir(exist_ok=True)
             try:
                 with draft.open("wb") as file:
                     yield file
@@ -135,6 +141,9 @@ class Output:
         with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
             record = msgspec.json.decode((self.folder / RECORD).read_bytes(), type=Record)
             if record.format == _FORMAT:
+                with contextlib.suppress(OSError, ValueError):  # Release 0.1.0 kept the commit only here.
+                    adapter = files.settings(ADAPTER_CONFIG, (self.folder / ADAPTER_CONFIG).read_bytes())
+                    record.commit = record.commit or adapter.get("revision")
                 return record
         raise RingletError(
             f"{self.folder} already holds {', '.join(present)}, but no {RECORD} that this release can "

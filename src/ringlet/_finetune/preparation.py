@@ -1,5 +1,6 @@
 """Makes a job from what the user asked for. The quick checks come before the download of any weight."""
 
+import contextlib
 import math
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ringlet._models.folder import naming
 from ringlet._models.origin import Origin
 from ringlet._models.tensors import Tensor, model_digest
 from ringlet._recipe import FULL_LR, LORA_LR, MAX_LENGTH, Dtype, Recipe
+from ringlet.torch._stage.hf import self_check
 
 # A smaller model trains in float32, which is quicker on most processors and gives the same loss on any split.
 BFLOAT16_FROM = 10**9
@@ -28,18 +30,22 @@ def prepare(
 ) -> tuple[Job, Path]:
     """The job, and the folder that holds the model's weights. Raises `ValueError`."""
     chosen = (stored.defaults() if stored else {}) | asked.given
-    with naming(asked.model):
-        origin = Origin(asked.model)
-        tokenizer = origin.tokenizer()
-        chosen["max_length"] = _max_length(chosen.get("max_length"), origin.config)
-    recipe = Recipe(**chosen)
-    with data.naming(asked.data):
-        dataset = encode(source, tokenizer, recipe.max_length, recipe.seed)
-    reporter.data(dataset)
-    reporter.say(f"Reading the weights of {asked.model}...")
-    with naming(asked.model):
-        _check_vocabulary(dataset, origin.config)
-        model_files, tensors = origin.files(tokenizer), origin.tensors()
+    with contextlib.ExitStack() as stack:
+        with naming(asked.model):
+            origin = Origin(asked.model, _revision(asked, stored))
+            hashed = stack.enter_context(origin.hashing())
+            tokenizer = origin.tokenizer()
+            chosen["max_length"] = _max_length(chosen.get("max_length"), origin.config)
+        recipe = Recipe(**chosen)
+        with data.naming(asked.data):
+            dataset = encode(source, tokenizer, recipe.max_length, recipe.seed)
+        reporter.data(dataset)
+        with naming(asked.model):
+            _check_vocabulary(dataset, origin.config)
+            model_files = origin.files(tokenizer)
+            self_check.verified_layout(files.settings(files.CONFIG, model_files[files.CONFIG]))
+            reporter.say(f"Reading the weights of {asked.model}...")
+            tensors = hashed()
 
     found = {
         "model": model_digest(tensors, model_files[files.CONFIG]),
@@ -47,13 +53,25 @@ def prepare(
         "steps": asked.given.get("steps")
         or math.ceil(recipe.epochs * len(dataset.training) / recipe.batch_size),
     }
-    defaults = {"lr": LORA_LR if recipe.lora_rank else FULL_LR, "dtype": _dtype(tensors)}
+    defaults = {
+        "lr": LORA_LR if recipe.lora_rank else FULL_LR,
+        "dtype": _dtype(tensors),
+        "lora_routers": False,
+    }
     recipe = replace(recipe, **defaults | chosen | found)
     stop = _stop_tokens(tokenizer, model_files)
     description = Description(
         recipe, terms, origin.name, asked.data, origin.hub, tensors, stop, [*asked.given]
     )
     return Job(description, dataset.training, dataset.validation, model_files), origin.folder
+
+
+def _revision(asked: Request, stored: Record | None) -> str | None:
+    """A run resumes on the commit that it began with, wherever its branch has moved since."""
+    revision: str | None = asked.given.get("revision")
+    if stored and stored.model == asked.model and revision in (None, stored.recipe.revision):
+        return stored.commit or revision
+    return revision
 
 
 def _max_length(asked: int | None, config: Any) -> int:

@@ -39,7 +39,7 @@ def write_result(output: Output, job: Job, pipeline: RecipePipeline, weights: Jo
         if name == files.CONFIG:
             settings = {key: value for key, value in weights.config.items() if key != "torch_dtype"}
             data = files.to_json(settings | {"dtype": description.recipe.dtype})
-        if adapter is None or name in files.TOKENIZER_FILES:
+        if adapter is None or name != files.CONFIG:
             output.write(name, data)
     if adapter:
         revision = description.hub.commit if description.hub else None

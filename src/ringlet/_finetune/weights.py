@@ -11,6 +11,7 @@ from ringlet._finetune.exchange import Exchange, Offer
 from ringlet._finetune.job import Job
 from ringlet._finetune.reporter import Reporter
 from ringlet._models import files
+from ringlet._models.digests import Digests
 from ringlet._models.store import Store
 from ringlet._models.tensors import Tensor
 from ringlet._network.security.home import home
@@ -31,7 +32,8 @@ def open_store(job: Job, folder: Path | None) -> Store:
         name: folder / name if folder else hub and hub.cached(name) for name in {t.shard for t in tensors}
     }
     shards = {name: path for name, path in paths.items() if path}
-    return Store(tensors, home() / "models" / job.description.recipe.model[:16], shards, hashed=bool(folder))
+    received = home() / "models" / job.description.recipe.model[:16]
+    return Store(tensors, shards, Digests(folder or received), received)
 
 
 class JobWeights(StoredWeights):
@@ -60,7 +62,7 @@ class JobWeights(StoredWeights):
                 deadline = now + patience
             problem = (
                 f"No machine gave the {size_in_words(_size(lacking))} of weights that this one lacks, such "
-                f"as {printable(lacking[0].name)}. {''.join(troubles)}"
+                f"as {printable(lacking[0].name)}. {''.join(self._changed_files() + troubles)}"
                 "Run `ringlet finetune MODEL DATA` again on the machine that has the model."
             )
             if now >= deadline or self.closed.wait(RETRY_AFTER):
@@ -90,18 +92,24 @@ class JobWeights(StoredWeights):
                 with self._receiving:
                     if (start := self.store.received(tensor.entry)) == tensor.nbytes:
                         continue
-                    for piece in self._hub.stream(tensor, start):
+                    for piece in self._hub.stream(tensor.shard, tensor.nbytes - start, tensor.offset + start):
                         if self.closed.is_set():
                             return []
                         self.store.append(tensor.entry, memoryview(piece))
         except OSError as error:
-            return [f"From the hub: {printable(str(error)).rstrip('.')}. "]
+            return [f"From the hub: {printable(str(error), 400).rstrip('.')}. "]
         return []
+
+    def _changed_files(self) -> list[str]:
+        places = {self._exchange.node.name(p): o.notice.trouble for p, o in self._exchange.offers().items()}
+        places["this machine"] = self.store.trouble
+        return [f"On {place}, {printable(trouble, 1000)}. " for place, trouble in places.items() if trouble]
 
     def reaches_hub(self) -> bool:
         smallest = min((t for t in self.tensors.values() if t.nbytes), key=lambda tensor: tensor.nbytes)
         try:
-            return self._hub is not None and sum(map(len, self._hub.stream(smallest, 0))) == smallest.nbytes
+            pieces = self._hub.stream(smallest.shard, smallest.nbytes, smallest.offset) if self._hub else ()
+            return sum(map(len, pieces)) == smallest.nbytes
         except OSError:
             return False
 

@@ -14,6 +14,7 @@ _INCIDENTAL = frozenset(
     | {f"{kind}_implementation" for kind in ("attn", "experts", "_attn", "_experts")}
     | {"_attn_implementation_internal", "_experts_implementation_internal"}
 )
+_QUANTISED = ("quantization_config", "quantization")
 
 
 class Unsupported(ValueError):
@@ -32,15 +33,18 @@ def configure(settings: dict[str, Any]) -> Any:
             f"transformers {transformers.__version__} does not know it, and code from a model's repository "
             "is never run. A newer transformers may have it",
         )
-    if any(settings.get(key) is not None for key in ("quantization_config", "quantization")):
-        raise ValueError("it is quantised. Give the model that it was made from")
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(
             json.loads(json.dumps(settings), object_hook=_read)
         )
     except Exception as error:  # Each model checks its settings in its own way.
         raise ValueError(f"its config.json is not valid: {printable(str(error), 400)}") from error
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    text = config.get_text_config()
+    if any(getattr(part, key, None) is not None for part in (config, text) for key in _QUANTISED):
+        raise ValueError("it is quantised. Give the model that it was made from")
+    # Of a model that also takes images, the part that reads and writes text is trained.
+    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if config.is_encoder_decoder or not any(type(config) in each for each in classes):
         raise Unsupported(kind, "it is not a causal language model")
     return config
 

@@ -1,6 +1,7 @@
 """The small files that travel with a job. Their names are fixed, and nothing in them may name code to run."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,11 @@ from ringlet._text import printable
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "chat_template.jinja")
-NAMES = (CONFIG, "generation_config.json", *TOKENIZER_FILES)
+# Text needs no processor, but other tools do not open a model that also takes images without one.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+NAMES = (CONFIG, "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
+TEMPLATES = "additional_chat_templates"
+NAMED_TEMPLATE = re.compile(rf"{TEMPLATES}/\w[\w.-]{{0,99}}\.jinja")
 
 # transformers would import code from a repository, or open another file, for the values of these keys.
 # `attribute_map` can give any of them another name.
@@ -21,7 +26,7 @@ INFINITY = {"__float__"}
 
 def checked(files: Mapping[str, bytes]) -> dict[str, bytes]:
     """The files without their unsafe settings. Raises `ValueError`."""
-    if unknown := files.keys() - NAMES:
+    if unknown := [name for name in files if name not in NAMES and not NAMED_TEMPLATE.fullmatch(name)]:
         raise ValueError(f"'{printable(min(unknown))}' is not one of a model's files")
     if missing := {CONFIG, TOKENIZER} - files.keys():
         raise ValueError(f"it has no {min(missing)}")

@@ -1,33 +1,41 @@
 """The language model that the user named, as a folder or on the hub."""
 
-import contextlib
 import os
 import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 
-from ringlet._models import files
+from ringlet._models import files, hub
 from ringlet._models.config import configure
 from ringlet._models.folder import Folder
-from ringlet._models.hub import REPOSITORY, HubModel
 from ringlet._models.tensors import Tensor
+
+# A processor's template, which some models have in place of the tokenizer's.
+_PROCESSORS_TEMPLATE = "chat_template.json"
+_TOKENIZER_EXTRAS = ("special_tokens_map.json", "added_tokens.json")
+# What transformers converts if there is no tokenizer.json.
+_VOCABULARIES = ("tokenizer.model", "tekken.json", "vocab.json", "merges.txt", "vocab.txt", "spiece.model")
 
 
 class Origin(Folder):
     """Of a fine-tune's machines, only the one that starts the job opens it."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.hub: HubModel | None = None
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.hub: hub.HubModel | None = None
+        # Why the hub is of no use, so that only its cache is read.
+        self._trouble = ""
         if (folder := Path(name).expanduser()).is_file():
             raise ValueError("it is a file. Give the folder that holds config.json and the safetensors files")
         if isinstance(name, str) and not folder.is_dir():
-            folder = _download_config(name).parent
-            self.hub = HubModel(name, folder.name)
+            if not re.match(hub.REPOSITORY, name):
+                raise ValueError("there is no such folder. A model on the hub is named as OWNER/NAME")
+            folder, self._trouble = hub.find(name, revision)
+            self.hub = hub.HubModel(name, folder.name)
+        elif revision:
+            raise ValueError("it is a folder, and --revision is for a model on the hub")
         super().__init__(folder)
         # What `from_pretrained` takes.
         self.name = self.hub.repository if self.hub else str(folder.resolve())
@@ -38,45 +46,58 @@ class Origin(Folder):
         self.config = configure(self.settings).get_text_config()
 
     def tokenizer(self) -> Any:
-        revision = self.hub.commit if self.hub else None
+        # transformers would take a file that it fails to download for one that the model does not have.
+        wanted = [*files.TOKENIZER_FILES, *_TOKENIZER_EXTRAS]
+        wanted += () if self._file(files.TOKENIZER) else _VOCABULARIES
+        if self.hub and not self._trouble:
+            wanted += filter(files.NAMED_TEMPLATE.fullmatch, self.hub.names_in(files.TEMPLATES))
+        for name in wanted:
+            self._file(name)
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.name, revision=revision, trust_remote_code=False
+                self.name,
+                revision=self.hub.commit if self.hub else None,
+                local_files_only=True,
+                trust_remote_code=False,
+                mistral_format=False,  # That tokenizer has neither a tokenizer.json nor a chat template.
             )
         except Exception as error:  # The tokenizers library raises no narrower class.
-            raise ValueError(f"its tokenizer cannot be loaded: {error}") from None
+            raise self._lack(f"its tokenizer cannot be loaded: {error}") from None
         # With no files, transformers makes an empty tokenizer of the model's kind.
         if not getattr(tokenizer, "is_fast", False) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise ValueError("it has no tokenizer.json, nor files that convert to one")
+            raise self._lack("it has no tokenizer.json, nor files that convert to one")
+        if not tokenizer.chat_template and (path := self._file(_PROCESSORS_TEMPLATE)):
+            tokenizer.chat_template = files.settings(path.name, path.read_bytes()).get("chat_template")
         return tokenizer
 
     def files(self, tokenizer: Any) -> dict[str, bytes]:
-        paths = [self._file(name) for name in files.NAMES if name not in files.TOKENIZER_FILES]
+        paths = {name: self._file(name) for name in files.NAMES if name not in files.TOKENIZER_FILES}
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
-            paths += [Path(folder, name) for name in files.TOKENIZER_FILES]
-            return files.checked({path.name: path.read_bytes() for path in paths if path and path.exists()})
+            paths |= {name: Path(folder, name) for name in files.TOKENIZER_FILES}
+            paths |= {
+                f"{files.TEMPLATES}/{p.name}": p for p in sorted(Path(folder).glob(f"{files.TEMPLATES}/*"))
+            }
+            return files.checked(
+                {name: path.read_bytes() for name, path in paths.items() if path and path.exists()}
+            )
+
+    def read(self, shard: str, nbytes: int, offset: int) -> bytes:
+        """A file that is not in the cache is not downloaded for this."""
+        if self.hub and not self.hub.cached(shard):
+            return b"".join(self.hub.stream(shard, nbytes, offset))
+        return super().read(shard, nbytes, offset)
+
+    def _has(self, name: str, *, download: bool = False) -> bool:
+        return self.hub.has(name, download=download) if self.hub and not self._trouble else super()._has(name)
+
+    def _lack(self, clause: str) -> ValueError:
+        return ValueError(
+            f"not all of it is in the hub's cache, and {self._trouble}" if self._trouble else clause
+        )
 
     def _list(self, shard: str) -> list[Tensor]:
         found = super()._list(shard)
         if small := [tensor for tensor in found if tensor.dtype.startswith(("F8", "I8"))]:
             raise ValueError(f"it is quantised: {small[0].name} has the type {small[0].dtype}")
         return found
-
-    def _file(self, name: str) -> Path | None:
-        if self.hub:
-            with contextlib.suppress(EntryNotFoundError):
-                huggingface_hub.hf_hub_download(self.hub.repository, name, revision=self.hub.commit)
-        return super()._file(name)
-
-
-def _download_config(name: str) -> Path:
-    if not re.match(REPOSITORY, name):
-        raise ValueError("there is no such folder. A model on the hub is named as OWNER/NAME")
-    try:
-        return Path(huggingface_hub.hf_hub_download(name, files.CONFIG))
-    except GatedRepoError:
-        raise ValueError("it is gated. Accept its terms on the hub, and run `hf auth login`") from None
-    except (OSError, ValueError, EntryNotFoundError) as error:
-        reason = " ".join(str(error).split())
-        raise ValueError(f"there is no such folder, and the hub did not give it: {reason}") from None

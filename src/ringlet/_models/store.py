@@ -13,7 +13,8 @@ import numpy as np
 
 from ringlet._dtypes import Array
 from ringlet._errors import RingletError
-from ringlet._models.tensors import Tensor, digest_of
+from ringlet._models.digests import Digests
+from ringlet._models.tensors import Tensor
 from ringlet._network.security.records import BadRecord
 from ringlet._transfer import Entry
 
@@ -35,19 +36,19 @@ class Store:
     """
 
     def __init__(
-        self, tensors: Sequence[Tensor], folder: Path | None, shards: Mapping[str, Path], *, hashed: bool
+        self, tensors: Sequence[Tensor], shards: Mapping[str, Path], digests: Digests, folder: Path | None
     ) -> None:
-        """`shards` are the model's files that are here. They are checked before use, unless just `hashed`."""
-        self._folder = folder
+        """`shards` are the model's files that are here. Without a `folder`, nothing can be received."""
+        self._digests, self._folder = digests, folder
         self._parts: dict[bytes, _Part] = {}
-        self._places = {t.digest: (shards[t.shard], t.offset) for t in tensors if t.shard in shards}
-        self._checked = set(self._places) if hashed else set()
-        self._stamps = {path: _stamp(path) for path in shards.values()}
+        #: A clause on the latest file that no longer holds what it did.
+        self.trouble = ""
+        self._places = {t.digest: [(shards[t.shard], t.offset)] for t in tensors if t.shard in shards}
         if folder is None:
             return
-        for tensor in tensors:
-            if (path := folder / tensor.digest.hex()).is_file() and tensor.digest not in self._checked:
-                self._places[tensor.digest] = path, 0
+        for digest in {tensor.digest for tensor in tensors}:
+            if (path := folder / digest.hex()).is_file():
+                self._places.setdefault(digest, []).append((path, 0))
         for part in folder.glob("*.part"):
             with contextlib.suppress(OSError):
                 if time.time() - part.stat().st_mtime > _ABANDONED:
@@ -56,37 +57,30 @@ class Store:
     def close(self) -> None:
         for part in self._parts.values():
             part.path.unlink(missing_ok=True)
+        self._digests.save()
 
     def lists(self, tensor: Tensor) -> bool:
         """Whether it seems to be here. A peer checks for itself what it receives."""
-        return tensor.digest in self._places
+        return bool(self._places.get(tensor.digest))
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether it is here and matches its digest. A damaged copy is forgotten."""
-        if (place := self._places.get(tensor.digest)) is None:
-            return False
-        with contextlib.suppress(OSError):
-            stamp = _stamp(place[0])
-            unchanged = tensor.digest in self._checked and stamp == self._stamps.get(place[0], stamp)
-            if (stamp and unchanged) or digest_of(*place, tensor.nbytes) == tensor.digest:
-                self._checked.add(tensor.digest)
-                return True
-        self._places.pop(tensor.digest, None)
-        return False
+        return self._place(tensor) is not None
 
     def read(self, tensor: Tensor, *, mapped: bool = False) -> Array:
         """Its bytes. Raises `OSError`."""
         if not tensor.nbytes:
             return np.empty(1, np.uint8)[:0]  # torch can give this one another type.
-        if not self.holds(tensor):
-            raise FileNotFoundError(f"the file that held {tensor.name} has changed or gone")
-        path, offset = self._places[tensor.digest]
-        if mapped:
-            return np.memmap(path, np.uint8, "r", offset, tensor.nbytes)
-        return np.fromfile(path, np.uint8, tensor.nbytes, offset=offset)
+        while place := self._place(tensor):
+            if mapped:
+                return np.memmap(place[0], np.uint8, "r", place[1], tensor.nbytes)
+            data = np.fromfile(place[0], np.uint8, tensor.nbytes, offset=place[1])
+            if self._place(tensor) == place:  # Or else the file changed while it was read.
+                return data
+        raise OSError(self.trouble or f"{tensor.name} is not on this machine")
 
     def received(self, entry: Entry) -> int:
-        if entry.digest in self._places:
+        if self._places.get(entry.digest):
             return entry.nbytes
         return part.received if (part := self._parts.get(entry.digest)) else 0
 
@@ -102,6 +96,9 @@ class Store:
             self._folder.mkdir(parents=True, exist_ok=True)
             with part.path.open("ab") as file:
                 file.write(data)
+                if file.tell() == entry.nbytes:  # Its digest is noted, so it must outlast a power cut.
+                    file.flush()
+                    os.fsync(file.fileno())
             part.digest.update(data)
             part.received += len(data)
             if part.received < entry.nbytes:
@@ -109,11 +106,22 @@ class Store:
             del self._parts[entry.digest]
             if part.digest.digest() == entry.digest:
                 os.replace(part.path, path)
-                self._checked.add(entry.digest)
-                self._places[entry.digest] = path, 0
+                self._digests.note(path, entry.digest)
+                self._places[entry.digest] = [(path, 0)]
                 return
             part.path.unlink()
         raise BadRecord(f"{entry.name!r} does not match its digest")
+
+    def _place(self, tensor: Tensor) -> tuple[Path, int] | None:
+        for path, offset in (places := self._places.get(tensor.digest, [])):
+            try:
+                if self._digests.of(path, offset, tensor.nbytes) == tensor.digest:
+                    return path, offset
+                self.trouble = f"{path} was changed or replaced after the job began"
+            except OSError as error:
+                self.trouble = f"{path} can no longer be read: {error.strerror}"
+        places.clear()
+        return None
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -125,11 +133,3 @@ class Store:
                 f"Cannot keep the model's weights in {self._folder}: {error.strerror}. "
                 "Make room, or make that folder a link to another disk."
             ) from None
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns

@@ -3,7 +3,6 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -13,7 +12,6 @@ from ringlet._safetensors import ITEM_SIZES, read_header
 from ringlet._transfer import Entry
 from ringlet._wire import Count, Packed
 
-_CHUNK = 1 << 20
 # A peer names a tensor's file, so it can only be a plain name.
 SHARD_NAME = r"^\w[\w.-]{0,200}\.safetensors\Z"
 
@@ -45,16 +43,6 @@ def listed(shard: str, read: Callable[[int, int], bytes]) -> list[Tensor]:
     return [
         Tensor(name, p.dtype, p.shape, b"", shard, start + p.data_offsets[0]) for name, p in places.items()
     ]
-
-
-def digest_of(path: Path, offset: int, nbytes: int) -> bytes:
-    """The `entry_digest` of a part of a file, without holding the part in memory."""
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        file.seek(offset)
-        for start in range(0, nbytes, _CHUNK):
-            digest.update(file.read(min(_CHUNK, nbytes - start)))
-    return digest.digest()
 
 
 def model_digest(tensors: Iterable[Tensor], config: bytes = b"") -> str:

@@ -97,9 +97,7 @@ class RecipePipeline:
     @property
     def trained(self) -> dict[str, Tensor]:
         """What `gather` gives, in its order, as tensors on the meta device."""
-        return {
-            name: slot.meta.detach() for unit in self._model.units for name, slot in unit.changing.items()
-        }
+        return self._model.trained
 
     @property
     def untrained(self) -> list[str]:
@@ -138,7 +136,7 @@ class RecipePipeline:
 
         False if the group went on before this machine had them all.
         """
-        return self._run.gather(write)
+        return self._run.gather(self._model.writing(write) if write else None)
 
     def close(self) -> None:
         """Save this machine's units to its checkpoint folder, and free them. The group stays open."""
@@ -212,6 +210,7 @@ class Pipeline(RecipePipeline):
             raise TypeError(f"group must be what ringlet.join returns, not a {type(group).__name__}.")
         recipe = Recipe.of(
             lora_rank=lora_rank,
+            lora_routers=False,
             weight_decay=weight_decay,
             max_grad_norm=max_grad_norm,
             seed=seed,

@@ -24,9 +24,9 @@ def model(
     if isinstance(given, str | os.PathLike | Weights):
         if loss is not None or weights is not None:
             raise TypeError("loss and weights are for a sequence of modules. A language model has its own.")
-        source = given if isinstance(given, Weights) else of_language_model(given)
+        source = given if isinstance(given, Weights) else of_language_model(given, self_check.verified_layout)
         config = configure(source.config)
-        layout = self_check.verified_layout(config)
+        layout = self_check.verified_layout(source.config)
         return LanguageModel(config, layout, source, recipe, device), NextToken()
     if not isinstance(given, Sequence | nn.Sequential | nn.ModuleList):
         raise TypeError(

@@ -124,6 +124,19 @@ class Model(ABC):
     def initial(self, name: str) -> Tensor:
         """A slot's value before any training, in memory of its own."""
 
+    def writing(self, write: Callable[[str, Tensor], object]) -> Callable[[str, Tensor], object]:
+        """Takes the slots' values, and gives them to `write` as a result should hold them."""
+        return write
+
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        """The tensors of a result, on the meta device."""
+        found: dict[str, Tensor] = {}
+        write = self.writing(found.__setitem__)
+        for name, slot in (item for unit in self.units for item in unit.changing.items()):
+            write(name, slot.meta.detach())
+        return found
+
     def load(self, unit: int, names: Collection[str], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         slots, values = self.units[unit].slots, {}
         # The largest first, as converting one needs room for both of its forms.

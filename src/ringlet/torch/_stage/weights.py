@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ from ringlet._safetensors import DTYPES
 
 class Weights(ABC):
     """A model's files. Only `fetch` and `read` may need the tensors themselves. Any thread may call it."""
+
+    #: The type of the largest tensor in the files.
+    dtype = torch.float32
 
     def __init__(self, config: dict[str, Any], shapes: Mapping[str, tuple[int, ...]], digest: str) -> None:
         """`config` is what config.json holds. `digest` is the same on every machine with these weights."""
@@ -37,6 +40,8 @@ class StoredWeights(Weights):
     def __init__(self, config: dict[str, Any], tensors: Sequence[Tensor], store: Store, digest: str) -> None:
         super().__init__(config, {tensor.name: tensor.shape for tensor in tensors}, digest)
         self.store, self.tensors = store, {tensor.name: tensor for tensor in tensors}
+        if tensors:
+            self.dtype = _dtype(max(tensors, key=lambda tensor: tensor.nbytes))
 
     def read(self, name: str) -> torch.Tensor:
         tensor = self.tensors[name]
@@ -44,27 +49,38 @@ class StoredWeights(Weights):
             data = torch.from_numpy(self.store.read(tensor))
         except OSError as error:
             raise RingletError(f"Cannot read the model's weights: {error}.") from None
-        return data.view(getattr(torch, DTYPES[tensor.dtype])).reshape(tensor.shape)
+        return data.view(_dtype(tensor)).reshape(tensor.shape)
 
 
-def of_language_model(name: str | os.PathLike[str]) -> StoredWeights:
-    """A folder on this machine, or else a model of the Hugging Face hub, of which no code is fetched."""
+def listed_only(source: Folder) -> StoredWeights:
+    """Enough to build and measure a model. None of them can be read."""
+    return StoredWeights(source.settings, source.listed, Store((), {}, source.digests, None), "")
+
+
+def of_language_model(name: str | os.PathLike[str], check: Callable[[Any], object]) -> StoredWeights:
+    """From a folder, or else from the hub. `check` is given config.json before any weight is downloaded."""
     require("transformers", "finetune")
     from ringlet._models.origin import Origin
 
     with naming(name):
-        origin = Origin(name)
-        return _open(origin, origin.settings)
+        return _open(Origin(name), check)
 
 
 def of_modules(path: str | os.PathLike[str]) -> StoredWeights:
     with naming(path):
-        return _open(Folder(Path(path)), {})
+        return _open(Folder(Path(path)), lambda settings: None)
 
 
-def _open(source: Folder, config: dict[str, Any]) -> StoredWeights:
-    tensors = source.tensors()
-    store = Store(tensors, None, {t.shard: source.folder / t.shard for t in tensors}, hashed=True)
-    weights = StoredWeights(config, tensors, store, model_digest(tensors))
-    weights.former = {source.former_digest(): weights.digest}
+def _open(source: Folder, check: Callable[[Any], object]) -> StoredWeights:
+    with source.hashing() as hashed:
+        check(source.settings)
+        tensors = hashed()
+    store = Store(tensors, {t.shard: source.folder / t.shard for t in tensors}, source.digests, None)
+    weights = StoredWeights(source.settings, tensors, store, model_digest(tensors))
+    weights.former = {source.former_digest(tensors): weights.digest}
     return weights
+
+
+def _dtype(tensor: Tensor) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, DTYPES[tensor.dtype])
+    return dtype

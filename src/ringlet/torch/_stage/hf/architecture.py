@@ -13,11 +13,24 @@ from ringlet._extras import require
 from ringlet._models.config import Unsupported
 
 
-def build(config: Any, dtype: torch.dtype, *, empty: bool) -> Any:
-    """If `empty`, parameters are on the meta device. Buffers are always real, as files lack some of them."""
-    factory = require("transformers", "finetune").AutoModelForCausalLM
+def build(config: Any, dtype: torch.dtype, *, empty: bool, whole: bool = False) -> Any:
+    """If `empty`, parameters are on the meta device. Buffers are always real, as files lack some of them.
+
+    A model that also takes images is built without those parts if it can be, and is not wanted `whole`.
+    """
+    transformers = require("transformers", "finetune")
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not whole
+    factory = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
     with _parameters_on_meta() if empty else contextlib.nullcontext():
         return factory.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
+
+
+def as_saved(model: Any, config: Any) -> Any:
+    """`model`, or if that is only the text part of the class that config.json names, an empty one of that."""
+    whole = require("transformers", "finetune").MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if whole is None or isinstance(model, whole) or whole.__name__ not in (config.architectures or ()):
+        return model
+    return build(config, torch.float32, empty=True, whole=True)
 
 
 def layers_of(model: Any) -> str:

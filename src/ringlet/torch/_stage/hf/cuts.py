@@ -2,9 +2,11 @@
 
 The model makes its masks and rotary tables as usual, and its layers keep their numbers. Layers before the
 range pass their input on, the received activation takes that input's place, and an exception ends the call
-after the range. Unit 0 is all that comes before the layers, and the last unit is all that follows them.
+after the range. Block 0 is all that comes before the layers, each layer is a block, and the last block is all
+that follows them. A unit is one block, or several that share more than their output.
 """
 
+import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +28,16 @@ class Layout:
     #: The parameters that are used before the layers, and after them. A tied one is in both.
     before: frozenset[str]
     after: frozenset[str]
+    #: The first block of each unit, and then the number of blocks.
+    starts: tuple[int, ...]
+
+    def block_of(self, name: str) -> int:
+        """Of a module or a tensor. What is outside the layers counts as before them."""
+        inside = name.startswith(f"{self.layers}.")
+        return 1 + int(name.removeprefix(f"{self.layers}.").partition(".")[0]) if inside else 0
+
+    def unit_of(self, block: int) -> int:
+        return bisect.bisect(self.starts, block) - 1
 
 
 class _Done(BaseException):
@@ -34,7 +46,7 @@ class _Done(BaseException):
 
 @dataclass
 class _Call:
-    units: range
+    blocks: range
     hidden: Tensor
     run_unit: RunUnit
     layers_seen: int = 0
@@ -59,37 +71,39 @@ class Cuts:
 
         `range(1, 1)` runs nothing, and gives a tensor of the shape that the layers take.
         """
-        call = self._call = _Call(units, hidden, run_unit)
+        starts = self._layout.starts
+        blocks = range(starts[units.start], starts[units.stop]) if units else range(1, 1)
+        call = self._call = _Call(blocks, hidden, run_unit)
         try:
             call.output = self._model(input_ids=ids, attention_mask=mask, use_cache=False).logits
         except _Done:
             pass
         finally:
             del self._call
-        if call.layers_seen != min(max(units.stop - 1, 1), len(self._layout.outputs)):
+        if call.layers_seen != min(max(blocks.stop - 1, 1), len(self._layout.outputs)):
             raise ValueError("The model skips or repeats layers.")
         assert call.output is not None
         return call.output
 
     def _embed(self, module: nn.Embedding, forward: Callable[..., Tensor], ids: Tensor) -> Tensor:
-        if 0 in self._call.units:
+        if 0 in self._call.blocks:
             return forward(ids)
         return torch.zeros((*ids.shape, module.embedding_dim), dtype=module.weight.dtype, device=ids.device)
 
-    def _layer(self, unit: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call, length = self._call, self._layout.outputs[unit - 1]
+    def _layer(self, block: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call, length = self._call, self._layout.outputs[block - 1]
         call.layers_seen += 1
         hidden, rest = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), ())
-        if call.units.stop == 1:
+        if call.blocks.stop == 1:
             call.output = hidden
             raise _Done
-        if unit < call.units.start:
-            hidden = call.hidden if unit + 1 == call.units.start else hidden
+        if block < call.blocks.start:
+            hidden = call.hidden if block + 1 == call.blocks.start else hidden
             return (hidden, *[None] * (length - 1)) if length else hidden
-        if unit == call.units.start == 1:
+        if block == call.blocks.start == 1:
             hidden = call.hidden
-        output = call.run_unit(unit, forward, hidden, *rest, **kwargs)
-        if unit + 1 == call.units.stop:
+        output = call.run_unit(block, forward, hidden, *rest, **kwargs)
+        if block + 1 == call.blocks.stop:
             call.output = output[0] if length else output
             raise _Done
         return output

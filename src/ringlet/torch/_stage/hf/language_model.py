@@ -1,6 +1,7 @@
 """A causal language model of transformers, as a chain of units: embedding, layers and head."""
 
-from collections.abc import Collection, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -44,16 +45,16 @@ class LanguageModel(Model):
             "lora_rank": str(lora_rank),
         }
         self.former = weights.former
+        self._layout = layout
         self.tied = bool(layout.before & layout.after)
         # Stored buffers outside the layers. They are small, and `fetch` reads them on every machine.
         self._unread: dict[str, Slot] = {}
         self.units = self._divide(slots_of(model), layout)
         self.adapter_config: dict[str, Any] | None = None
-        trained = [name for unit in self.units for name in unit.changing]
-        self.untrained = sorted(set(weights.shapes) - set(self._names.stored(trained)))
         self._adapters: dict[str, Slot] = {}
         if lora_rank:
-            self._add_adapters(layout, lora_rank)
+            self._add_adapters(config, layout, lora_rank, recipe.lora_routers)
+        self.untrained = sorted(weights.shapes.keys() - self.trained.keys())
         self._vocabulary, self._width = model.get_output_embeddings().weight.shape
         self._chunk = max(CHUNK_BYTES // (4 * self._vocabulary), LEAST_CHUNK)
         self._known_ids = min(self._vocabulary, model.get_input_embeddings().num_embeddings)
@@ -122,6 +123,12 @@ class LanguageModel(Model):
             return lora.initial(name, adapter.meta.shape, self._seed)
         return self._names.read(name)
 
+    def writing(self, write: Callable[[str, Tensor], object]) -> Callable[[str, Tensor], object]:
+        """Other tools know the names in the model's files, and for an adapter those of its own class."""
+        if not self._adapters:
+            return self._names.writing(write)
+        return lambda name, tensor: write(name.replace(*self._renaming, 1), tensor)
+
     def unload(self, unit: int) -> None:
         super().unload(unit)
         if self.units[unit].role:  # What surrounds the layers still runs, on zeros that take no memory.
@@ -137,12 +144,12 @@ class LanguageModel(Model):
         output = shape.nbytes * examples * length // ids.shape[1]
         costs: dict[object, Cost] = {}
         for number, unit in enumerate(self.units):
-            if not unit.role and unit.signature not in costs:
+            if unit.layers and unit.signature not in costs:
                 fits = unit.nbytes + unit.trained_bytes <= room
                 costs[unit.signature] = self._measure_layer(number, shape, example) if fits else Cost()
-        chain = [Cost(), *(costs[unit.signature] for unit in self.units[1:-1]), self._measure_head(example)]
-        config = self._weights.config
-        converted = f"torch.{config.get('dtype') or config.get('torch_dtype')}" != str(self._dtype)
+        chain = [costs.get(unit.signature, Cost()) for unit in self.units[:-1]]
+        chain.append(self._measure_head(example))
+        converted = self._weights.dtype != self._dtype
         return [
             profile.complete(cost, output, [(s.meta, s.trained) for s in slots.values()], converted)
             for cost, slots in zip(chain, map(self._used_by, self.units), strict=True)
@@ -182,22 +189,25 @@ class LanguageModel(Model):
         return Cost(seconds * example.count / rows * self._vocabulary / words, scratch=scratch)
 
     def _run(self, units: range, hidden: Tensor, ids: Tensor, mask: Tensor | None, how: Pass) -> Tensor:
-        def run_unit(unit: int, *args: Any, **kwargs: Any) -> Any:
-            return self.run_unit(unit, how, *args, **kwargs)
+        def run_unit(block: int, *args: Any, **kwargs: Any) -> Any:
+            key = how.key if block in self._layout.starts else (*how.key, block)
+            return self.run_unit(self._layout.unit_of(block), how._replace(key=key), *args, **kwargs)
 
         devices.seed(self.device, *how.key, units.start)
         with self.arithmetic():
             return self._cuts.run(units, hidden, ids, mask, run_unit)
 
     def _divide(self, slots: dict[str, Slot], layout: Layout) -> list[Unit]:
-        layers = [Unit(layers=range(number, number + 1)) for number in range(len(layout.outputs))]
-        embedding, head = Unit(role="embedding"), Unit(role="head")
+        spans = itertools.pairwise(layout.starts[:-1])
+        units = [*(Unit(layers=range(max(start - 1, 0), stop - 1)) for start, stop in spans), Unit()]
+        embedding, head = units[0], units[-1]
+        embedding.role, head.role = "embedding", "head"
         for name, slot in slots.items():
             is_buffer = not isinstance(slot.meta, nn.Parameter)
             if is_buffer and name not in self._names:
                 continue  # It keeps the value that the model gave it.
             if name.startswith(f"{layout.layers}."):
-                unit = layers[_layer_number(name, layout)]
+                unit = units[layout.unit_of(layout.block_of(name))]
             elif name in layout.after or name in layout.before:
                 unit = head if name in layout.after else embedding
             elif is_buffer:
@@ -207,17 +217,18 @@ class LanguageModel(Model):
                 continue  # Text does not reach it, as with a vision tower.
             self._names.check(name, slot.meta.shape)
             unit.slots[name] = slot
-        return [embedding, *layers, head]
+        return units
 
-    def _add_adapters(self, layout: Layout, rank: int) -> None:
-        if not (targets := lora.targets_of(self.root, layout.layers)):
+    def _add_adapters(self, config: Any, layout: Layout, rank: int, routers: bool) -> None:
+        if not (targets := lora.targets_of(self.root, layout.layers, routers)):
             raise ValueError("The model's layers have no linear maps for LoRA. Train all weights instead.")
-        self.adapter_config = lora.adapter_config(self.root, targets, rank)
+        if targets != lora.targets_of(self.root, layout.layers, routers=True):
+            self.identity["LoRA's targets"] = "no routers"
+        saved = architecture.as_saved(self.root, config)
+        self._renaming = f".{layout.layers}.", f".{(layers := architecture.layers_of(saved))}."
+        named = lora.targets_of(saved, layers, routers)
+        self.adapter_config = lora.adapter_config(saved, named, rank, paths=layers != layout.layers)
         for name, module in targets.items():
             slots = lora.attach(name, module, rank)
-            self.units[1 + _layer_number(name, layout)].slots |= slots
+            self.units[layout.unit_of(layout.block_of(name))].slots |= slots
             self._adapters |= slots
-
-
-def _layer_number(name: str, layout: Layout) -> int:
-    return int(name.removeprefix(f"{layout.layers}.").partition(".")[0])

@@ -1,6 +1,7 @@
 """Low-rank adapters, with the arithmetic, the initial distribution and the names of peft's."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,19 +15,25 @@ from ringlet.torch._stage.model import Slot
 SCALE = 2
 
 
-def targets_of(model: nn.Module, layers: str) -> dict[str, nn.Module]:
-    """The linear maps of the layers, less those that peft would refuse.
+def targets_of(model: nn.Module, layers: str, routers: bool) -> dict[str, nn.Module]:
+    """The linear maps of the layers, less those that peft would refuse, and perhaps those in `routers`.
 
     A router may extend `Linear` and return more than a tensor. Mamba's kernels read `out_proj` uncalled.
     """
-    return {
-        f"{path}.{name}": module
-        for path, parent in model.get_submodule(layers).named_modules(prefix=layers)
-        for name, module in parent.named_children()
-        if (isinstance(module, nn.Linear) or _transposed(module))
-        and "Router" not in type(module).__name__
-        and not (name == "out_proj" and type(parent).__name__.endswith("Mixer"))
-    }
+
+    def below(parent: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, module in parent.named_children():
+            called_so = "Router" in type(module).__name__
+            if not routers and (
+                called_so or name == "router" or (name == "gate" and hasattr(parent, "experts"))
+            ):
+                continue
+            if not (isinstance(module, nn.Linear) or _transposed(module)):
+                yield from below(module, f"{path}.{name}")
+            elif not (called_so or (name == "out_proj" and type(parent).__name__.endswith("Mixer"))):
+                yield f"{path}.{name}", module
+
+    return dict(below(model.get_submodule(layers), layers))
 
 
 def attach(name: str, module: Any, rank: int) -> dict[str, Slot]:
@@ -51,8 +58,10 @@ def initial(name: str, shape: torch.Size, seed: int) -> Tensor:
     return value
 
 
-def adapter_config(model: nn.Module, targets: dict[str, nn.Module], rank: int) -> dict[str, Any]:
-    """What peft reads from adapter_config.json."""
+def adapter_config(
+    model: nn.Module, targets: dict[str, nn.Module], rank: int, *, paths: bool
+) -> dict[str, Any]:
+    """What peft reads from adapter_config.json. With `paths`, it refuses a class that has other names."""
     short = {name.rpartition(".")[2] for name in targets}
     # peft matches a short name anywhere, such as in a vision tower or among the tensors of experts.
     names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
@@ -64,7 +73,7 @@ def adapter_config(model: nn.Module, targets: dict[str, nn.Module], rank: int) -
         "lora_alpha": SCALE * rank,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted(short if exact else targets),
+        "target_modules": sorted(short if exact and not paths else targets),
         "fan_in_fan_out": any(_transposed(module) for module in targets.values()),
     }
 

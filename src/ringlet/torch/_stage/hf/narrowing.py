@@ -26,6 +26,8 @@ _NARROW_HEADS = {
     "qk_head_dim": 32,
     "rotary_dim": 8,
 }
+# Text never reaches a tower for images or sound.
+_TOWERS = {"depth": 1, "embed_dim": 32, "out_hidden_size": 32}
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "num_kv_heads")
 _RANDOM = ("drop", "jitter")
 
@@ -43,10 +45,11 @@ def narrow_copies(config: Any) -> Iterator[Callable[[], Any]]:
 def _copy(config: Any, caps_for: Callable[[Any], Caps]) -> Any:
     """It has no dropout, so that two runs of it can be compared."""
     small = copy.deepcopy(config)
+    text = small.get_text_config()
     for part in (small, *filter(None, (getattr(small, name, None) for name in small.sub_configs))):
         if by_layer := part.to_dict().get("per_layer_config"):
             part.per_layer_config = None  # Until then, a setting that differs by layer cannot be read.
-        caps = _FREE_SIZES | caps_for(part)
+        caps = _FREE_SIZES | caps_for(part) | ({} if part is small or part is text else _TOWERS)
         for name, largest in caps.items():
             if not isinstance(getattr(type(part), name, None), property) and hasattr(part, name):
                 setattr(part, name, _capped(getattr(part, name), largest))

@@ -1,16 +1,18 @@
 """Finding out whether an architecture can be split, by comparing a narrow copy of it with its own pieces.
 
-Some models share keys between layers, feed the embedding to every layer, or add a routing loss. A list of
+Some models repeat layers, change their own weights as they run, or add a routing loss. A list of
 such models would be out of date with the next release of transformers, so each is tried instead.
 """
 
+import functools
+import json
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ringlet._models.config import Unsupported
+from ringlet._models.config import Unsupported, configure
 from ringlet._recipe import Recipe
 from ringlet._text import printable
 from ringlet.torch._stage import devices
@@ -18,6 +20,7 @@ from ringlet.torch._stage.hf import architecture
 from ringlet.torch._stage.hf.cuts import Layout
 from ringlet.torch._stage.hf.language_model import IGNORED, LanguageModel
 from ringlet.torch._stage.hf.narrowing import narrow_copies
+from ringlet.torch._stage.hf.tracing import Trace
 from ringlet.torch._stage.model import Pass
 from ringlet.torch._stage.objectives import NextToken
 from ringlet.torch._stage.weights import Weights
@@ -28,8 +31,14 @@ MOST_PARAMETERS = 40_000_000
 MOST_KEPT_BYTES = 256 << 20
 
 
-def verified_layout(config: Any) -> Layout:
+def verified_layout(settings: dict[str, Any]) -> Layout:
     """Raises `Unsupported` unless the model, cut after every unit, gives the whole's loss and gradients."""
+    return _verified(json.dumps(settings))
+
+
+@functools.lru_cache(maxsize=1)  # The command asks before it downloads anything, and its pipeline asks again.
+def _verified(settings: str) -> Layout:
+    config = configure(json.loads(settings))
     if getattr(config.get_text_config(), "layerdrop", 0):
         raise Unsupported(config.model_type, "it skips layers at random. Set layerdrop to 0 in config.json")
     failure: Exception | None = None
@@ -79,26 +88,10 @@ class _Whole(Weights):
         self.batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, IGNORED)}
         self.training = self._probe(model, ids)
 
-        layers, outputs = architecture.layers_of(model), []
-        entering: list[Tensor] = []
-        stack = model.get_submodule(layers)
-        stack[0].register_forward_pre_hook(
-            lambda _, args, kwargs: entering.append(args[0] if args else kwargs["hidden_states"]),
-            with_kwargs=True,
-        )
-        for layer in stack:
-            layer.register_forward_hook(lambda _, args, output: outputs.append(output))
+        trace = Trace(model)
         with _limited_memory():
             self.loss = model.train(self.training)(**self.batch, use_cache=False).loss
-        self.gradients = _gradients(self.loss, parameters)
-        outer = {name: value for name, value in parameters.items() if not name.startswith(f"{layers}.")}
-        last = outputs[-1] if isinstance(outputs[-1], Tensor) else outputs[-1][0]
-        self.layout = Layout(
-            layers,
-            tuple(0 if isinstance(output, Tensor) else len(output) for output in outputs),
-            _used_by(entering[0], None, outer),
-            _used_by(self.loss, last, outer),
-        )
+        self.layout, self.gradients = trace.layout(self.loss), _gradients(self.loss, parameters)
 
     @torch.no_grad()
     def _probe(self, model: Any, ids: Tensor) -> bool:
@@ -157,17 +150,6 @@ def _compare(config: Any, whole: _Whole) -> str:
 def _gradients(loss: Tensor, parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
     found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
     return {name: gradient for name, gradient in zip(parameters, found, strict=True) if gradient is not None}
-
-
-def _used_by(result: Tensor, since: Tensor | None, parameters: dict[str, nn.Parameter]) -> frozenset[str]:
-    """The parameters in the graph that leads to `result`, leaving out what leads to `since`."""
-    seen, waiting, leaves = {None, None if since is None else since.grad_fn}, [result.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            leaves.add(id(getattr(node, "variable", None)))
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return frozenset(name for name, parameter in parameters.items() if id(parameter) in leaves)
 
 
 def _limited_memory() -> Any:

@@ -1,10 +1,10 @@
-"""From the tensors in a model's files to those of the model, by the rules that `from_pretrained` follows.
+"""From the tensors in a model's files to those of the model, by the rules of `from_pretrained`, and back.
 
 Files may lack a prefix, use older names, or hold each expert of a layer as a tensor of its own.
 """
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -27,10 +27,11 @@ class StoredNames:
         rules = conversion_mapping.get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
+        self._order = core_model_loading.dot_natural_key
         self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         # For each tensor of the model: the stored ones that make it, and the pattern that each matched.
         self._parts: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
-        for stored in sorted(weights.shapes, key=core_model_loading.dot_natural_key):
+        for stored in sorted(weights.shapes, key=self._order):
             for tried in (renamings, converters), ([], []):
                 name, pattern = core_model_loading.rename_source_key(
                     stored, *tried, model.base_model_prefix, tensors
@@ -68,6 +69,38 @@ class StoredNames:
     def read(self, name: str) -> Tensor:
         name = self._alias(name)
         return self._convert(self._made_with[name], self._weights.read)[name]
+
+    def writing(self, write: Callable[[str, Tensor], object]) -> Callable[[str, Tensor], object]:
+        """Takes the model's tensors, and gives `write` the stored ones that they would be read from."""
+        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        sizes = Counter(self._made_with.values())
+
+        def revert(name: str, tensor: Tensor) -> None:
+            for alias in (each for each in self._shapes if self._aliases.get(each) == self._aliases[name]):
+                groups[first := self._made_with[alias]][alias] = tensor
+                if len(groups[first]) == sizes[first]:
+                    for stored, value in self._revert(first, groups.pop(first)).items():
+                        write(stored, value.contiguous())
+
+        return revert
+
+    def _revert(self, first: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        parts = dict(self._parts[first])
+        if (pattern := self._parts[first][0][1]) is None:
+            return dict.fromkeys(parts, tensors[first])
+        converter = self._converters[pattern].reverse_transform()
+        for operation in converter.operations:
+            if getattr(
+                operation, "check_dims", False
+            ):  # It would leave a tensor of the model's shape as it is.
+                operation.check_dims = tensors[first].shape == self._weights.shapes[min(parts)]
+        for name in sorted(tensors, key=self._order):
+            key, pattern = converter.rename_source_key(name)
+            converter.add_tensor(key, name, pattern, tensors[name])
+        made = converter.convert(key, model=self._model, config=self._model.config)
+        # Its names lack the renamings, but are in the same order as the stored ones.
+        values = [made[name] for name in sorted(made, key=self._order)]
+        return dict(zip(parts, (v[0] if isinstance(v, list) else v for v in values), strict=True))
 
     def _alias(self, name: str) -> str:
         return name if name in self._shapes else self._aliases[name]
