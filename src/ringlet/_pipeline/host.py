@@ -83,6 +83,10 @@ class Background:
             raise self._error
         return not self._thread.is_alive()
 
+    def wait(self) -> None:
+        """From any thread. It raises nothing."""
+        self._thread.join()
+
     def cancel(self, patience: float | None = None) -> None:
         self._cancelled.set()
         self._thread.join(patience)

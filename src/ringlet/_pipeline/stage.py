@@ -43,7 +43,8 @@ class Shard(Protocol):
     def load_state(self, unit: int, file: Path | None) -> None:
         """Without a file, as it is before the first step. Raises `OSError` if the file is damaged."""
 
-    def save_state(self, unit: int, file: Path) -> None: ...
+    def capture(self, unit: int, *, copy: bool) -> Callable[[Path], None]:
+        """What writes the unit's state to a file. With a `copy` it may run later, on another thread."""
 
 
 class Stage(Protocol):

@@ -13,7 +13,7 @@ from ringlet._pipeline.progress import FOLDER
 from tests.simulator.invariants import require
 from tests.simulator.network import SILENCE
 from tests.simulator.pipeline.program import Job
-from tests.simulator.world import World
+from tests.simulator.world import BOUND, World
 
 # A search makes many small files, and syncs them.
 IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -146,6 +146,10 @@ class Home(World):
         """Run until all processes have exited. Says how each machine's last one ended."""
         outcomes = self.run()
         return {name: outcomes[each.node.id] for name, each in self.machines.items() if each.node}
+
+    def _overdue(self):
+        job = self.job
+        return self.clock.now > self.last_fault + BOUND + job.steps * (4 * job.pace + job.units * job.copying)
 
     def has_result(self, name):
         return self.machines[name].program.result is not None

@@ -21,8 +21,8 @@ class Disk(Snapshots):
         super().sync(version)
         self._machine.synced(version)
 
-    def prune(self, newest, keep):
-        super().prune(newest, keep)
+    def remove(self, version):
+        super().remove(version)
         self._machine.pruned()
 
     def _temporary_folder(self):
@@ -34,12 +34,12 @@ class Disk(Snapshots):
 class Background:
     """A greenlet for a thread. It starts after a while, as a thread may."""
 
-    def __init__(self, node, work):
-        self._node, self._error, self._cancelled = node, None, False
+    def __init__(self, node, name, work, delay):
+        self._node, self.name, self._error, self._cancelled = node, name, None, False
 
         def run():
             try:
-                node.sleep(node.world.network.latency())
+                node.sleep(delay)
                 work(self._check)
             except Cancelled:
                 pass
@@ -47,6 +47,7 @@ class Background:
                 raise
             except Exception as error:
                 self._error = error
+            node.world.clock.after(0, node.wake)
 
         self.thread = greenlet(run)
 
@@ -59,6 +60,9 @@ class Background:
         if self._error:
             raise self._error
         return self.thread.dead
+
+    def wait(self):
+        self._join(None)
 
     def cancel(self, patience=None):
         self._cancelled = True
@@ -82,10 +86,8 @@ class Courier:
         self._node, self._snapshots, self._seconds = node, snapshots, seconds
         self._offered = {}
 
-    def offer(self, version):
-        units = self._snapshots.holdings().get(version, [])
+    def offer(self, version, units, written):
         self._offered = {(version, unit): self._snapshots.path(version, unit) for unit in units}
-        return units
 
     def withdraw(self):
         self._offered = {}
@@ -105,14 +107,15 @@ class Courier:
 
     def _download(self, holder, version, unit, check):
         node, left, moved = self._node, self._seconds, self._node.local_time
-        while left > 0:
-            node.sleep(stretch := min(left, SILENCE / 4))
+        theirs = holder.program.host
+        while left > 0 or theirs.is_saving():
+            node.sleep(stretch := min(left if left > 0 else self._seconds, SILENCE / 4))
             check()
             if node.reaches(holder):
                 left, moved = left - stretch, node.local_time
             elif not holder.alive or node.local_time >= moved + SILENCE:
                 raise ConnectionError(f"{holder.id} does not answer")
-        if not (file := holder.program.host.courier._offered.get((version, unit))):
+        if not (file := theirs.courier._offered.get((version, unit))):
             raise ConnectionError(f"{holder.id} no longer serves step {version.step}")
         return file.read_bytes()
 
@@ -123,7 +126,7 @@ class Host:
         self.machine, self.sleep = program.job.machine, node.sleep
         self.snapshots = Disk(self.machine, node.id, identity)
         self.courier = Courier(node, self.snapshots, program.job.copying)
-        self.threads = []
+        self.threads, self._writing = [], program.job.writing
         # By sender. As the real mailbox's links, these lose nothing in a reset.
         self._inbox = {}
 
@@ -131,9 +134,13 @@ class Host:
         return self._node.local_time
 
     def background(self, name, work):
-        self.threads.append(Background(self._node, work))
+        delay = self._node.world.network.latency() + self._writing * (name == "ringlet-save")
+        self.threads.append(Background(self._node, name, work, delay))
         self._node.world.clock.after(0, self._node.wake)
         return self.threads[-1]
+
+    def is_saving(self):
+        return any(each.name == "ringlet-save" and not each.thread.dead for each in self.threads)
 
     def steps(self):
         return iter(Loop(self.peers, self._replica, LoopSchedule(ENDLESS, None, None)))

@@ -29,6 +29,8 @@ class Job(program.Job):
     # The seconds that a unit's trained state takes to cross a link, and that frozen weights take to arrive.
     copying: float = 0.005
     loading: float = 0.01
+    # The seconds that a save takes to begin.
+    writing: float = 0.0
     # The `Machine` of the process that is given this job.
     machine: object = None
 

@@ -92,9 +92,10 @@ def sample(seed):
     job = Job(
         steps=random.randint(3, 10),
         split=split,
-        pace=random.choice((0.05, 0.05, 1)),
+        pace=random.choice((0.05, 0.05, 1, 15)),
         every=random.choice((None, 1, 3)),
-        copying=random.choice((0.005, 0.1)),
+        copying=random.choice((0.005, 0.005, 0.1, 2)),
+        writing=random.choice((0, 0, 0.3)),
         loading=random.choice((0.01, 2)),
     )
     home = Home(*machines, job=job, seed=seed, jitter=random.choice((0, 0, 0.02)))

@@ -46,8 +46,9 @@ class Shard:
         require(17, owner == unit and unit in self._frozen, f"unit {unit} is loaded from that of {owner}")
         self.weights[unit] = tuple(map(tuple, past))
 
-    def save_state(self, unit, file):
-        file.write_text(json.dumps([unit, self.weights[unit]]))
+    def capture(self, unit, *, copy):
+        weights = dict(self.weights) if copy else self.weights
+        return lambda file: file.write_text(json.dumps([unit, weights[unit]]))
 
 
 class Stage:

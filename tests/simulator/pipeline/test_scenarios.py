@@ -72,3 +72,14 @@ def test_a_damaged_file_that_another_machine_loads_gives_way_to_the_checkpoint_b
     home.machines["desk"].damage(step=8, unit=2)
     assert home.begin().finish() == ALL_FINISH
     assert home.lost == 10 - 4
+
+
+def test_a_power_cut_on_all_costs_under_two_minutes_although_a_copy_takes_ten():
+    job = replace(JOB, steps=40, pace=10, every=None, copying=600)
+    home = Home(Machine("desk"), Machine("laptop"), job=job).begin()
+    home.reach(35).cut_power("desk").cut_power("laptop")
+    assert home.machines["desk"].saved == 0
+    assert len(list(home.machines["desk"].folder.iterdir())) <= 3
+    home.job = replace(job, copying=0.01)
+    assert home.begin().finish() == ALL_FINISH
+    assert home.lost * job.pace <= 120

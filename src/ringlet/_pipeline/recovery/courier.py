@@ -21,11 +21,12 @@ class _Offer:
 
     manifest = b""
 
-    def __init__(self, files: Mapping[int, Path]) -> None:
-        self._files = files
+    def __init__(self, files: Mapping[int, Path], written: Callable[[], None]) -> None:
+        self._files, self._written = files, written
 
     @cached_property
     def entries(self) -> list[Entry]:
+        self._written()
         entries = []
         for unit, path in self._files.items():
             with path.open("rb") as file:
@@ -47,13 +48,11 @@ class Courier:
         self._engine, self._snapshots = engine, snapshots
         self._serving = contextlib.ExitStack()
 
-    def offer(self, version: Version) -> list[int]:
-        """Serve the units of `version` that are on this disk now, and return them."""
+    def offer(self, version: Version, units: Collection[int], written: Callable[[], None]) -> None:
+        """Serve these units, which are on this disk once `written` has returned."""
         self.withdraw()
-        units = self._snapshots.holdings().get(version, [])
         files = {unit: self._snapshots.path(version, unit) for unit in units}
-        self._serving.enter_context(self._engine.transfers.serving(_key_of(version), _Offer(files)))
-        return units
+        self._serving.enter_context(self._engine.transfers.serving(_key_of(version), _Offer(files, written)))
 
     def withdraw(self) -> None:
         self._serving.close()

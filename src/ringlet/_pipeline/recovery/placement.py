@@ -72,6 +72,7 @@ class Placement:
         """Take stock after a loss or a join, and plan anew."""
         self._tag, shard, progress = "", self._shard, self.progress
         self._replication.reset()
+        self._replication.saving.finish()
         # Each member starts with the next in rank, so that two rarely measure one link at once.
         rank = attempt.members.index(attempt.me)
         others = attempt.members[rank + 1 :] + attempt.members[:rank]
@@ -93,6 +94,8 @@ class Placement:
         senior = max(standings, key=standings.__getitem__, default=None)
         attempt.require_equal({member: each.identity for member, each in inventories.items()}, senior)
         progress = self._continued(attempt, senior) if senior else self._resumed(attempt)
+        if shard.version != progress.version:
+            self._replication.saving.keep_live(self.progress.losses)
         outcome = attempt.share(attempt.members[0], lambda: self._choose(running=bool(senior)), Plan | str)
         if isinstance(outcome, str) and not senior:
             raise Unanimous(RingletError(printable(outcome, 2000)))
@@ -138,7 +141,7 @@ class Placement:
         self.plan, self._loading, tag, self._tag = None, None, self._tag, ""
         live = shard.units if shard.version == version else []
         stored = [unit for unit in units if unit not in live and unit in replication.units and version.step]
-        holders = replication.publish(attempt, version, stored, losses) if version.step else {}
+        holders = replication.publish(attempt, version, stored, losses, None) if version.step else {}
 
         def load() -> tuple[str, dict[int, str]]:
             """What went wrong, and who gave each damaged unit."""

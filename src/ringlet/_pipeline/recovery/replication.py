@@ -8,6 +8,7 @@ from ringlet._pipeline.host import Background, Host
 from ringlet._pipeline.planning.estimate import Work
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.progress import INITIAL, Version
+from ringlet._pipeline.recovery.saving import SAVE_EVERY, Saving
 from ringlet._pipeline.running.attempts import Attempt
 from ringlet._pipeline.stage import Shard
 from ringlet._wire import Count
@@ -16,9 +17,9 @@ log = logging.getLogger("ringlet")
 
 # Between two copies, training has the link and the disk to itself for this many times as long as one takes.
 REST = 15
-# On a fast link that would wear out a disk, so copies keep to this rate, within the longest rest.
+LONGEST_REST = 300.0
+# On a fast link that would wear out a disk, so copies keep to this rate, or else to that of the saves.
 DISK_BYTES_PER_SECOND = 5e6
-LONGEST_REST = 600.0
 # A checkpoint folder also keeps the version before the newest, if a version is no larger than this.
 SMALL_BYTES = 1 << 30
 
@@ -39,7 +40,8 @@ class Replication:
     """The old copy stays until the new one is whole everywhere. For the training thread only."""
 
     def __init__(self, host: Host, work: Work, shard: Shard, every: int | None) -> None:
-        self._host, self._shard, self._snapshots, self._every = host, shard, host.snapshots, every
+        self._host, self._snapshots, self._every = host, host.snapshots, every
+        self.saving = Saving(host, work, shard)
         #: The units that training changes.
         self.units = [number for number, unit in enumerate(work.units) if unit.state_bytes]
         self._nbytes = sum(unit.state_bytes for unit in work.units)
@@ -56,6 +58,7 @@ class Replication:
         """The members or the plan have changed, so a new copy is due. What has arrived stays."""
         if self._work:
             self._work.cancel()
+        self.saving.reset()
         self.whole, self._pending, self._work, self._due_at = INITIAL, None, None, 0.0
         self.failures = 0
 
@@ -108,38 +111,34 @@ class Replication:
                 wanted = [
                     unit for unit in plan.units_of(order[order.index(attempt.me) - 1]) if unit in self.units
                 ]
-        holders = self.publish(attempt, version, wanted, losses)
+        holders = self.publish(attempt, version, wanted, losses, plan)
+        others, writing = set(wanted) - set(self.saving.live(version)), self.saving.writing
 
         def work(check: Callable[[], None]) -> None:
-            self._host.courier.fetch(version, wanted, holders, check)
+            self._host.courier.fetch(version, others, holders, check)
+            if writing:
+                writing.done(None)
             snapshots.sync(version)
-            rest = max(
-                REST * (self._host.now() - started), min(self._nbytes / DISK_BYTES_PER_SECOND, LONGEST_REST)
-            )
-            self._due_at = self._host.now() + rest
+            now, wear = self._host.now(), min(self._nbytes / DISK_BYTES_PER_SECOND, SAVE_EVERY)
+            self._due_at = now + min(max(REST * (now - started), wear), LONGEST_REST)
 
         self._pending, self._work = version, self._host.background("ringlet-copy", work)
 
     def publish(
-        self, attempt: Attempt, version: Version, wanted: list[int], losses: list[float]
+        self, attempt: Attempt, version: Version, wanted: list[int], losses: list[float], plan: Plan | None
     ) -> dict[str, list[int]]:
         """Write and serve what this member has in memory and anyone wants. Returns what each one serves."""
-        live = self._shard.units if self._shard.version == version else []
+        saving, live = self.saving, self.saving.live(version)
         lacking = attempt.gather([unit for unit in wanted if unit not in live], list[Count])
         units = set(live) & set(wanted).union(*lacking.values())
         if units or wanted:
-            self._snapshots.begin(version, losses)
-        for unit in sorted(units):
-            self._snapshots.write(version, unit, self._shard.save_state)
-        return attempt.gather(self._host.courier.offer(version), list[Count])
+            saving.write(version, sorted(units), losses, plan)
+        units.update(self._snapshots.holdings().get(version, ()))
+        self._host.courier.offer(version, units, saving.writing.wait if saving.writing else lambda: None)
+        return attempt.gather(sorted(units), list[Count])
 
     def close(self, losses: list[float]) -> None:
         """Write this member's own units to its checkpoint folder. It needs no other member."""
-        version = self._shard.version
         if self._work:
             self._work.cancel()
-        if self.durable and version and self._shard.units and self.whole.step < version.step <= len(losses):
-            self._snapshots.begin(version, losses)
-            for unit in set(self._shard.units) & set(self.units):
-                self._snapshots.write(version, unit, self._shard.save_state)
-            self._snapshots.sync(version)
+        self.saving.keep_live(losses if self.durable else [])

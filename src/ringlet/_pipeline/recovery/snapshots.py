@@ -88,10 +88,10 @@ class Snapshots:
                     msgspec.json.encode(Record(FORMAT, self._identity, losses[: version.step]))
                 )
 
-    def write(self, version: Version, unit: int, save: Callable[[int, Path], None]) -> None:
+    def write(self, version: Version, unit: int, save: Callable[[Path], None]) -> None:
         if not (file := self.path(version, unit)).exists():
             with self.creating(file) as temporary:
-                save(unit, temporary)
+                save(temporary)
 
     def read(self, version: Version, unit: int, load: Callable[[int, Path], None]) -> bool:
         """False if the file is damaged. It is then set aside."""
@@ -133,7 +133,10 @@ class Snapshots:
     def prune(self, newest: Version, keep: Collection[Version]) -> None:
         for version in self.holdings():
             if version.step <= newest.step and version != newest and version not in keep:
-                shutil.rmtree(self._root / version.folder, ignore_errors=True)
+                self.remove(version)
+
+    def remove(self, version: Version) -> None:
+        shutil.rmtree(self._root / version.folder, ignore_errors=True)
 
     def close(self) -> None:
         if not self.durable:

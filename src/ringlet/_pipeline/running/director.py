@@ -14,6 +14,7 @@ from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.progress import Position, Report, Version
 from ringlet._pipeline.recovery.placement import TRIES, Placement
 from ringlet._pipeline.recovery.replication import Copy, Replication
+from ringlet._pipeline.recovery.saving import Save
 from ringlet._pipeline.running.attempts import Attempt, Unanimous
 from ringlet._pipeline.stage import Part, Stage
 from ringlet._text import printable
@@ -53,6 +54,7 @@ class Opening(Packed, frozen=True):
     inventory: str
     prepared: bool
     copy: Copy
+    save: Save
     out_of_patience: bool
 
 
@@ -87,6 +89,7 @@ class Director:
             inventory,
             not inventory or placement.prepared(),
             replication.state(placement.progress.version.step, IDLE_SECONDS * saving),
+            replication.saving.state(placement.progress.version),
             waited > self._host.peers.settings.stall_timeout,
         )
         openings = attempt.gather(own, Opening)
@@ -104,6 +107,9 @@ class Director:
             self._stage.align(attempt, plan)
         if due and not (chosen and chosen.task is Task.SAVE):
             replication.begin(attempt, plan, progress.version, progress.losses)
+        elif not chosen or chosen.task is Task.TRAIN:
+            saves = [opening.save for opening in openings.values()]
+            replication.saving.note(saves, plan, progress.version, progress.losses)
         if progress.version.step < len(progress.losses) or (chosen and chosen.task is Task.TRAIN):
             return self._step(attempt, plan)
         if chosen is None:

@@ -72,9 +72,9 @@ class TorchShard:
             digests = tensors.metadata() or {}
             self._load_state(unit, read)
 
-    def save_state(self, unit: int, file: Path) -> None:
-        tensors = {name: tensor.detach().cpu() for name, tensor in self._state[unit].items()}
-        save_tensors(file, tensors, {name: digest_of([tensor]) for name, tensor in tensors.items()})
+    def capture(self, unit: int, *, copy: bool) -> Callable[[Path], None]:
+        tensors = {name: tensor.detach().to("cpu", copy=copy) for name, tensor in self._state[unit].items()}
+        return lambda file: save_tensors(file, tensors, {name: digest_of([t]) for name, t in tensors.items()})
 
     def size(self, unit: Unit) -> Size:
         trained = unit.trained_bytes
