@@ -174,15 +174,10 @@ def test_a_member_that_was_away_until_it_was_forgotten_gets_both_cables_again(la
     wait_until(both_carry_sums, timeout=30)
 
 
-def behind_a_bottleneck(lab):
-    """A job whose paths have been measured, an interface of its first host, and the bottleneck."""
-    switches = lab.switch(), lab.switch()
-    trunk = lab.trunk(*switches, rate="50mbit")
-    hosts = [lab.hosts(1, switch, rate="50mbit")[0] for switch in switches]
-    second = [lab.plug(host, switch, rate="50mbit") for host, switch in zip(hosts, switches, strict=True)]
+def measured_job(hosts):
     job = Job(hosts)
     wait_until(lambda: job.do("describe")[0]["links"][0]["bits_per_second"], timeout=30)
-    return job, second[0], trunk
+    return job
 
 
 def compute_and_sum_until_shared(job, interface):
@@ -191,7 +186,11 @@ def compute_and_sum_until_shared(job, interface):
 
 
 def test_two_paths_are_not_both_used_until_their_bottleneck_is_gone(lab):
-    job, interface, trunk = behind_a_bottleneck(lab)
+    switches = lab.switch(), lab.switch()
+    trunk = lab.trunk(*switches, rate="50mbit")
+    hosts = [lab.hosts(1, switch, rate="50mbit")[0] for switch in switches]
+    interface, _ = (lab.plug(*pair, rate="50mbit") for pair in zip(hosts, switches, strict=True))
+    job = measured_job(hosts)
     # For six seconds, so that the job's own traffic meets a later trial.
     assert not any(shares_evenly(job, interface) for _ in range(18))
     trunk.shape(None)
@@ -199,11 +198,14 @@ def test_two_paths_are_not_both_used_until_their_bottleneck_is_gone(lab):
 
 
 def test_a_cable_that_was_out_during_a_trial_is_tried_when_it_returns(lab):
-    job, interface, trunk = behind_a_bottleneck(lab)
-    interface.down()
-    trunk.shape(None)
+    hosts = lab.host(), lab.host()
+    _, (interface, far_end) = (lab.cable(*hosts, rate=rate) for rate in ("100mbit", "50mbit"))
+    job = measured_job(hosts)
+    interface.cut()
+    interface.shape("100mbit")
+    far_end.shape("100mbit")
     job.do("idle", 3 * paths.FIRST_TRIAL_WAIT)
-    interface.up()
+    interface.heal()
     compute_and_sum_until_shared(job, interface)
 
 

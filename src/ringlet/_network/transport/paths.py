@@ -195,7 +195,7 @@ class Paths:
         if doubtful and len(striped) == 1:
             self._next_trial = time.monotonic() + self._trial_wait
             self._trial_wait = min(2 * self._trial_wait, LONGEST_TRIAL_WAIT)
-        self._striped = striped
+        self._striped = striped if len(striped) > 1 else []
         self.choose()
 
     async def measure_best(self) -> Speed | None:
