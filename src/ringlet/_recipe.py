@@ -52,6 +52,16 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         str | None, Option(Role.INPUT, "A branch, tag or commit of a model on the hub. [main]", "NAME")
     ] = None
     examples: Annotated[Digest, Option(Role.IDENTITY)] = ""
+    columns: Annotated[
+        str | None,
+        Option(Role.INPUT, "Such as prompt=sentence,completion=record,ignore=id.", "ROLE=NAME,..."),
+    ] = None
+    validation: Annotated[str | None, Option(Role.INPUT, "Examples to hold out. [5% of DATA]", "DATA")] = None
+    subset: Annotated[str | None, Option(Role.INPUT, "Of a data set that has several.", "NAME")] = None
+    data_split: Annotated[str | None, Option(Role.INPUT, "The split to train on. [train]", "NAME")] = None
+    max_examples: Annotated[
+        Annotated[int, Meta(ge=1, le=10**6)] | None, Option(Role.INPUT, "Read only the first rows.", "N")
+    ] = None
     steps: Annotated[
         int, Meta(ge=1, le=10**9), Option(Role.ADJUSTABLE, "Steps to make, in place of --epochs.", "N")
     ] = 1

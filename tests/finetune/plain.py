@@ -9,6 +9,7 @@ import transformers
 
 from ringlet._finetune import data
 from ringlet._finetune.data.encoding import encode
+from ringlet._finetune.data.stopping import Stopping
 from ringlet.torch._stage.hf import lora
 
 
@@ -28,7 +29,8 @@ def plain_losses(model_folder, data_file, output, steps):
     """Of the recipe in `output`. From ringlet come only the examples and the adapter's random start."""
     recipe = json.loads(Path(output, "run.json").read_text())["recipe"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
-    examples = encode(data.load(data_file), tokenizer, recipe["max_length"], recipe["seed"]).training
+    source, stopping = data.load(data_file), Stopping(tokenizer)
+    examples = encode(source, tokenizer, stopping, recipe["max_length"], recipe["seed"]).training
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     if rank := recipe["lora_rank"]:
         gpt2 = model.config.model_type == "gpt2"

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from ringlet._finetune.data import encoding
+from ringlet._finetune.data import Source, encoding
 from ringlet._finetune.data.examples import IGNORED, Examples
-from ringlet._finetune.data.records import records
-from ringlet._finetune.data.rows import BadData, Row
+from ringlet._finetune.data.records import Text
+from ringlet._finetune.data.rows import BadData
 from tests.finetune import tiny
+from tests.finetune.encoded import encode
 
 TURNS = [
     ("system", "be red"),
@@ -26,11 +27,6 @@ MOVING = (
     "{% for m in messages[1:] %}{% if m.role == 'user' %}[INST]{{ messages[0].content if loop.last }}"
     "{{ m.content }}[/INST]{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
 )
-
-
-def encode(rows, tokenizer, max_length=100):
-    rows = [Row(f"line {number}", row) for number, row in enumerate(rows, 1)]
-    return encoding.encode(list(records(rows)), tokenizer, max_length, seed=0)
 
 
 def texts(examples, tokenizer):
@@ -59,7 +55,7 @@ def test_the_mask_is_that_of_a_template_with_generation_markers():
     ("template", "answers"),
     [
         (THINKING, ["<think>dog<|end|>\n", "<think>café here<|end|>\n"]),
-        (MOVING, ["dog<|end|>café here<|end|>"]),
+        (MOVING, ["dog<|end|>", "café here<|end|>"]),
         (None, [" dog<|end|>\n café here<|end|>\n"]),
     ],
     ids=["rewrites earlier turns", "rewrites the prompt", "none"],
@@ -69,9 +65,10 @@ def test_other_templates_train_on_the_answers_alone(template, answers):
     dataset = encode([CHAT], tokenizer)
     found = texts(dataset.training, tokenizer)
     assert [trained for _, trained in found] == answers
-    assert found[-1][0] == tokenizer.apply_chat_template(CHAT["messages"], tokenize=False)
+    prompt = tokenizer.apply_chat_template(CHAT["messages"][:-1], tokenize=False, add_generation_prompt=True)
+    assert found[-1][0].startswith(prompt)
     assert found[-1][0].count("<|begin|>") == (template is None)
-    assert bool(dataset.notes) == (template != MOVING)
+    assert len(dataset.notes) == 1
 
 
 def test_text_and_a_bare_completion_get_the_tokenizers_beginning_and_an_end():
@@ -87,7 +84,7 @@ def test_text_and_a_bare_completion_get_the_tokenizers_beginning_and_an_end():
 def test_a_text_file_is_cut_into_windows_that_lose_nothing(monkeypatch):
     monkeypatch.setattr(encoding, "_PIECE", 50)
     tokenizer, text = tiny.tokenizer(bos=True), "\n".join(f"{number} red cats" for number in range(100))
-    dataset = encoding.encode(text, tokenizer, 16, seed=0)
+    dataset = encode(Source([Text("", text, running=True)], [], []), tokenizer, max_length=16)
     windows = [trained for part in dataset[:2] for _, trained in texts(part, tokenizer)]
     assert dataset.training.longest == 16 and len(dataset.validation) > 0
     assert sorted("".join(windows)) == sorted(text + "<|end|>")
@@ -95,7 +92,7 @@ def test_a_text_file_is_cut_into_windows_that_lose_nothing(monkeypatch):
 
 def test_what_is_cut_or_dropped_is_counted_and_placed():
     long = "cat " * 40
-    pairs = [("a", "b")] * 3 + [("a", long), (long, "b"), ("a", " "), ("", "b")]
+    pairs = [("a", "b"), ("a", "c"), ("a", "d"), ("a", long), (long, "b"), ("a", " "), ("", "b")]
     dataset = encode([{"prompt": p, "completion": c} for p, c in pairs], tiny.tokenizer(), max_length=20)
     assert (len(dataset.training), len(dataset.validation), dataset.cut, dataset.dropped) == (3, 1, 1, 3)
     assert [note[note.index("(") :] for note in dataset.notes] == ["(line 4)", "(line 5)", "(line 6, line 7)"]

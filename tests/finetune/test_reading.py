@@ -10,7 +10,7 @@ import pytest
 
 from lab import needs_module
 from ringlet._finetune import data
-from ringlet._finetune.data import sources
+from ringlet._finetune.data import rows as limits
 
 PAIRS = [
     ('Say "hi"; then, stop', "Café — hi!\nBye"),
@@ -34,7 +34,7 @@ def table(rows=PAIRS, header=("prompt", "completion"), **dialect):
 
 def load(folder, name, content):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return data.load(str(folder / name))
+    return data.load(str(folder / name)).training
 
 
 FORMS = {
@@ -60,6 +60,10 @@ FORMS = {
     + table([(*p, "") for p in PAIRS], ("Prompt ", "COMPLETION", ""))
     + ",,\n",
     "unicode.tsv": table(delimiter="\t").encode("utf-16"),
+    "excel.txt": table(delimiter="\t").encode("utf-16"),
+    "lines.txt": lines(ROWS),
+    "lists.jsonl": lines(CHATS),
+    "lists.json": json.dumps(CHATS),
     "chat.csv": table([(7, json.dumps(chat)) for chat in CHATS], ("id", "messages")),
 }
 
@@ -81,12 +85,12 @@ def test_parquet_and_a_data_set_folder(tmp_path, monkeypatch):
     shutil.copy(tmp_path / "set/train.parquet", tmp_path / "chats [1].parquet")
     datasets.Dataset.from_dict({"messages": CHATS}).save_to_disk(tmp_path / "saved")
     for source in "set", "set/train.parquet", "chats [1].parquet", "saved":
-        assert [record.messages for record in data.load(str(tmp_path / source))] == CHATS
-    with pytest.raises(ValueError, match=r"broken.parquet: it cannot be loaded"):
+        assert [record.messages for record in data.load(str(tmp_path / source)).training] == CHATS
+    with pytest.raises(ValueError, match=r"broken.parquet: it cannot be read"):
         load(tmp_path, "broken.parquet", "not Parquet")
     with pytest.raises(ValueError, match="there is no such file, and the hub's data set cannot be loaded"):
         data.load("nobody/nothing")
-    monkeypatch.setattr(sources, "MAX_ROWS", 3)
+    monkeypatch.setattr(limits, "MAX_ROWS", 3)
     with pytest.raises(ValueError, match="too many rows"):
         data.load(str(tmp_path / "set/train.parquet"))
 
@@ -98,7 +102,7 @@ def test_optional_columns_and_plain_text(tmp_path):
         "one, two",
         "3\n4",
     ]
-    assert load(tmp_path, "c.txt", "\ufeffOne \r\n\r\nTwo\r\n\r\n") == "One\n\nTwo"
+    assert load(tmp_path, "c.txt", "\ufeffOne \r\n\r\nTwo\r\n\r\n")[0].text == "One\n\nTwo"
 
 
 GOOD = lines(ROWS[:2])
@@ -108,18 +112,18 @@ FAULTS = [
     (
         "a.jsonl",
         GOOD + '{"prompt": "a"}',
-        "line 3: it has `prompt`. All rows need .* line 1 has `prompt` and `comp",
+        "line 3: it has `prompt`, and lacks `completion`",
     ),
     (
         "a.jsonl",
         lines([{"input": "", "output": "b"}, {"instruction": "a", "input": "", "output": "b"}]),
-        "line 2: it has",
+        "line 1: it has `input`, `output`, and lacks `instruction`",
     ),
     ("a.jsonl", GOOD + '{"prompt": "a", "completion": null}', "line 3: `completion` must be text, not null"),
     (
         "a.jsonl",
         GOOD + '{"prompt": "\\ud83d", "completion": "b"}',
-        "line 3: `prompt` has half of a character",
+        "line 3: it has half of a character",
     ),
     ("a.jsonl", GOOD + "[1]", "line 3: expected an object"),
     ("a.jsonl", "[" * 100_000, "line 1: the JSON is nested too deeply"),
@@ -129,7 +133,7 @@ FAULTS = [
         '{"messages": [{"role": "bot\\u001b", "content": ""}]}',
         r"line 1: message 1 has the role 'bot\\x1b'",
     ),
-    ("a.jsonl", '{"q": "a", "a": "b"}', "line 1: it has `q`, `a`. Name the columns"),
+    ("a.jsonl", '{"q": "a", "a": "b"}', "it has `q`, `a`. Name the columns"),
     ("a.csv", table() + "a,b,c\n", "line 7: it has more cells"),
     ("a.csv", table() + 'a,"b\nc,d\n', "line 7: a quoted cell is not closed"),
     ("a.csv", "prompt,completion,Prompt\na,b,c\n", "two columns are named 'prompt'"),
@@ -150,14 +154,14 @@ def test_a_fault_is_named(tmp_path, name, content, complaint):
 
 def test_the_limits_are_kept(tmp_path, monkeypatch):
     with (tmp_path / "huge.jsonl").open("wb") as file:
-        file.truncate(sources.MAX_BYTES + (1 << 20))
+        file.truncate(limits.MAX_BYTES + (1 << 20))
     with pytest.raises(ValueError, match="it has 257 MiB, and the limit is 256 MiB"):
         data.load(str(tmp_path / "huge.jsonl"))
     with pytest.raises(ValueError, match="line 1: `text` has more than the limit of 2,000,000 characters"):
         load(tmp_path, "long.jsonl", lines([{"text": "a" * 2_000_001}]))
-    monkeypatch.setattr(sources, "MAX_ROWS", 3)
+    monkeypatch.setattr(limits, "MAX_ROWS", 3)
     with pytest.raises(ValueError, match="too many rows"):
         load(tmp_path, "many.jsonl", lines(ROWS))
-    monkeypatch.setattr(sources, "MAX_BYTES", 1000)
-    with pytest.raises(ValueError, match="it unpacks to too much"):
+    monkeypatch.setattr(limits, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="it holds too much text"):
         load(tmp_path, "bomb.txt.gz", gzip.compress(b"a" * 2000))

@@ -115,7 +115,7 @@ def test_a_stored_run_keeps_its_adapters_on_routers(tmp_path, monkeypatch):
     model, record = save(tmp_path / "model", "gemma4_text"), tmp_path / "run.json"
     with monkeypatch.context() as patch:
         patch.setattr(
-            "ringlet._cli.finetune.Request", lambda m, d, o: Request(m, d, o | {"lora_routers": True})
+            "ringlet._cli.finetune.Request", lambda m, d, o, _: Request(m, d, o | {"lora_routers": True})
         )
         train(model, tmp_path)
     stored = json.loads(record.read_text())

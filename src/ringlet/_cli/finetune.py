@@ -54,6 +54,7 @@ def _recipe_options(callback: Callback) -> Callback:
 )
 @_recipe_options
 @click.option("--full", is_flag=True, help="Train all weights, and not an adapter.")
+@click.option("--dry-run", is_flag=True, help="Show the examples and this machine's plan, and train nothing.")
 @click.option("--memory", callback=_memory, metavar="SIZE", help="What this machine may use, such as 12G.")
 @click.option("--device", metavar="NAME", help="Such as cpu, cuda:1 or mps. [the best that is here]")
 @join_options()
@@ -64,6 +65,7 @@ def finetune(
     joining: bool,
     output: Path | None,
     full: bool,
+    dry_run: bool,
     memory: int | None,
     device: str | None,
     settings: Keywords,
@@ -81,7 +83,8 @@ def finetune(
         ringlet finetune --join
     """
     given = {name: checked(name, value, flag(name)) for name, value in options.items() if value is not None}
-    asked = _request(model, data, joining, given | ({"full": True} if full else {}))
+    switches = {name: True for name, on in (("full", full), ("dry_run", dry_run)) if on}
+    asked = _request(model, data, joining, given | switches)
     lines = sys.stdout
 
     def emit(event: Event) -> None:
@@ -106,10 +109,15 @@ def take_part(
     check_installed()
     from ringlet._finetune import data
 
-    start = (asked, data.load(asked.data)) if asked else None
-    from ringlet._finetune import member
+    start = None
+    if asked:
+        start = asked, data.load(asked.data, **{name: asked.given.get(name) for name in data.OPTIONS})
+    from ringlet._finetune import dry_run, member
 
-    member.take_part(start, output, resources, settings, reporter)
+    if start and start[0].dry_run:
+        dry_run.dry_run(*start, resources, reporter)
+    else:
+        member.take_part(start, output, resources, settings, reporter)
 
 
 def check_installed() -> None:
@@ -134,4 +142,5 @@ def _request(model: str | None, data: str | None, joining: bool, options: dict[s
             raise click.UsageError(f"Give {flag(one)} or {flag(other)}, not both.")
     if options.pop("full", False):
         options["lora_rank"] = None
-    return Request(model, data, options)
+    dry_run = options.pop("dry_run", False)
+    return Request(model, data, options, dry_run)

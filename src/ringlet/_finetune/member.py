@@ -68,7 +68,7 @@ def take_part(
         reporter.job(job.description)
         if output:
             output.claim(job.description)
-        store = stack.enter_context(contextlib.closing(open_store(job, origin)))
+        store = stack.enter_context(contextlib.closing(open_store(job, origin.folder if origin else None)))
         weights = JobWeights(job, store, exchange, reporter)
         exchange.share(job, store)
 

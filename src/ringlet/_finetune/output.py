@@ -16,6 +16,7 @@ from ringlet._errors import RingletError
 from ringlet._finetune.job import Description
 from ringlet._models import files
 from ringlet._recipe import Recipe, Role
+from ringlet._version import RELEASE
 
 RECORD = "run.json"
 CHECKPOINTS = "checkpoints"
@@ -37,6 +38,7 @@ _RESERVED = (
     files.TEMPLATES,
 )
 _FORMAT = 1
+FIRST_RELEASE = "0.1.0"
 
 
 class Record(Struct):
@@ -55,6 +57,8 @@ class Record(Struct):
     given: list[str] = field(default_factory=list)
     # Of a model from the hub.
     commit: str | None = None
+    # That began the run.
+    release: str = FIRST_RELEASE
 
     def defaults(self) -> dict[str, Any]:
         """The other settings. The run resumes with these, whatever the defaults have become."""
@@ -97,16 +101,23 @@ class Output:
         earlier, recipe = self.earlier, job.recipe
         advice = "Nothing in it was changed. Give another --output, or delete that folder"
         if earlier and (differences := recipe.differences(earlier.recipe, Role.IDENTITY)):
+            resume = "To resume that run, repeat its command"
+            if differences == ["the data"] and earlier.release == FIRST_RELEASE:
+                resume = (
+                    f"If the data is unchanged, then ringlet {FIRST_RELEASE}, which began that run, misread "
+                    "it or left its answers without an end, and that release can finish it. If it "
+                    "dropped a column, --columns ignore=NAME resumes it here"
+                )
             raise RingletError(
                 f"{self.folder} holds a run of {earlier.model} on {earlier.data}, which differs in "
-                f"{'; '.join(differences)}. {advice}. To resume that run, repeat its command."
+                f"{'; '.join(differences)}. {advice}. {resume}."
             )
         if earlier and earlier.steps > recipe.steps:
             raise RingletError(
                 f"{self.folder} holds the result of {earlier.steps} steps, and this run has only "
                 f"{recipe.steps}. {advice}."
             )
-        self.record = earlier or Record(_FORMAT, job.model_name, job.data_name, recipe)
+        self.record = earlier or Record(_FORMAT, job.model_name, job.data_name, recipe, release=RELEASE)
         self.record.recipe, self.record.given = recipe, job.given
         if job.hub and job.model_name == self.record.model:
             self.record.commit = job.hub.commit

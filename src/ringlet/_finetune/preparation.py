@@ -1,16 +1,16 @@
 """Makes a job from what the user asked for. The quick checks come before the download of any weight."""
 
 import contextlib
+import functools
 import math
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from ringlet._finetune import data
+from ringlet._finetune import data, endings
 from ringlet._finetune.data.encoding import Dataset, encode
 from ringlet._finetune.job import Description, Job, examples_digest
-from ringlet._finetune.output import Record
+from ringlet._finetune.output import FIRST_RELEASE, Record
 from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.request import Request
 from ringlet._membership.view import Terms
@@ -27,25 +27,38 @@ BFLOAT16_FROM = 10**9
 
 def prepare(
     asked: Request, source: data.Source, terms: Terms, reporter: Reporter, stored: Record | None = None
-) -> tuple[Job, Path]:
-    """The job, and the folder that holds the model's weights. Raises `ValueError`."""
+) -> tuple[Job, Origin]:
+    """The job, and its model. In a dry run the tensors have no digests. Raises `ValueError`."""
     chosen = (stored.defaults() if stored else {}) | asked.given
     with contextlib.ExitStack() as stack:
         with naming(asked.model):
             origin = Origin(asked.model, _revision(asked, stored))
-            hashed = stack.enter_context(origin.hashing())
+            hashed = None if asked.dry_run else stack.enter_context(origin.hashing())
             tokenizer = origin.tokenizer()
             chosen["max_length"] = _max_length(chosen.get("max_length"), origin.config)
-        recipe = Recipe(**chosen)
+            model_files, as_saved = origin.files(tokenizer), (tokenizer.eos_token, tokenizer.chat_template)
+            self_check.verified_layout(files.settings(files.CONFIG, model_files[files.CONFIG]))
+            recipe, generation = Recipe(**chosen), endings.generation_settings(origin, model_files)
+            # With --full the output layer learns too. A dry run fetches no weight, not even a row.
+            here = all((origin.folder / tensor.shard).exists() for tensor in origin.listed)
+            look = recipe.lora_rank is not None and (here or not asked.dry_run)
         with data.naming(asked.data):
-            dataset = encode(source, tokenizer, recipe.max_length, recipe.seed)
+            stopping = endings.stopping_for(origin, tokenizer, generation, look)
+            encoded = functools.partial(encode, source, tokenizer, stopping, recipe.max_length, recipe.seed)
+            dataset = encoded()
+            if stored and stored.release == FIRST_RELEASE:
+                first = encoded(first_format=True)
+                dataset = first if examples_digest(*first[:2]) == stored.recipe.examples else dataset
         reporter.data(dataset)
         with naming(asked.model):
             _check_vocabulary(dataset, origin.config)
-            model_files = origin.files(tokenizer)
-            self_check.verified_layout(files.settings(files.CONFIG, model_files[files.CONFIG]))
-            reporter.say(f"Reading the weights of {asked.model}...")
-            tensors = hashed()
+            stop = sorted(stopping.ids)
+            if (tokenizer.eos_token, tokenizer.chat_template) != as_saved:
+                model_files = origin.files(tokenizer)
+            model_files[endings.GENERATION] = files.to_json(generation | {"eos_token_id": stop})
+            if hashed:
+                reporter.say(f"Reading the weights of {asked.model}...")
+            tensors = hashed() if hashed else origin.listed
 
     found = {
         "model": model_digest(tensors, model_files[files.CONFIG]),
@@ -59,11 +72,10 @@ def prepare(
         "lora_routers": False,
     }
     recipe = replace(recipe, **defaults | chosen | found)
-    stop = _stop_tokens(tokenizer, model_files)
     description = Description(
         recipe, terms, origin.name, asked.data, origin.hub, tensors, stop, [*asked.given]
     )
-    return Job(description, dataset.training, dataset.validation, model_files), origin.folder
+    return Job(description, dataset.training, dataset.validation, model_files), origin
 
 
 def _revision(asked: Request, stored: Record | None) -> str | None:
@@ -92,10 +104,3 @@ def _check_vocabulary(dataset: Dataset, config: Any) -> None:
 def _dtype(tensors: list[Tensor]) -> Dtype:
     stored_so = sum(math.prod(tensor.shape) for tensor in tensors if tensor.dtype == "BF16")
     return "bfloat16" if stored_so >= BFLOAT16_FROM else "float32"
-
-
-def _stop_tokens(tokenizer: Any, model_files: dict[str, bytes]) -> list[int]:
-    name = "generation_config.json"
-    given = files.settings(name, model_files.get(name, b"{}")).get("eos_token_id")
-    tokens = [tokenizer.eos_token_id, *(given if isinstance(given, list) else [given])]
-    return sorted({token for token in tokens if isinstance(token, int) and token >= 0})

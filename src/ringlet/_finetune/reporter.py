@@ -21,6 +21,8 @@ Event = dict[str, Any]
 # Where there is no terminal for a bar, a line at most this often, in seconds.
 LINE_EVERY = 5.0
 RATE_STEPS = 10
+# Characters shown at each end of a long part of an example.
+EDGE = 400
 
 
 class Reporter:
@@ -63,6 +65,20 @@ class Reporter:
         )
         for note in dataset.notes:
             self.say(f"  {note}.")
+
+    def example(self, number: int, tokens: int, parts: list[tuple[bool, str]]) -> None:
+        """`parts` are runs of text, each with whether it is trained on."""
+        fields = [{"trained": trained, "text": text} for trained, text in parts]
+        self._emit({"event": "example", "tokens": tokens, "parts": fields})
+        self.say(f"Example {number:,}, of {tokens:,} tokens:")
+        for trained, text in parts:
+            text = text if len(text) <= 2 * EDGE else f"{text[:EDGE]} [...] {text[-EDGE:]}"
+            self.say(f"  {'TRAINED' if trained else 'given':7} | {text}")
+
+    def dry_run(self, shortage: str | None) -> None:
+        self._emit({"event": "dry_run", "fits": shortage is None, "reason": shortage})
+        verdict = f"On this machine alone: {shortage}" if shortage else "It fits this machine."
+        self.say(f"{verdict} This was a dry run, so nothing was trained or written.")
 
     def job(self, job: "Description") -> None:
         recipe = job.recipe

@@ -10,3 +10,4 @@ class Request:
     data: str
     #: The fields of `Recipe` that the user gave. The others are a stored run's, or else the defaults.
     given: dict[str, Any] = field(default_factory=dict)
+    dry_run: bool = False

@@ -1,21 +1,107 @@
-"""From the user's file to tokens: rows, then records, then examples."""
+"""From the user's files to tokens: rows, then records, then examples."""
 
 import contextlib
+import itertools
+import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from ringlet._finetune.data import records, sources
-from ringlet._finetune.data.rows import BadData
+from ringlet._finetune.data import columns as column_roles
+from ringlet._finetune.data import rows, sources
+from ringlet._finetune.data.formats import ARROW, Reader, suffix_of
+from ringlet._finetune.data.records import Record, Text, records
+from ringlet._finetune.data.rows import BadData, Row, listed, too_large
 
-Source = list[records.Record] | str
+# Of the training rows, or of a validation split on the hub, which may be far larger than a run needs.
+MOST_HELD_OUT = 100
+
+# The settings that `load` takes.
+OPTIONS = ("columns", "validation", "subset", "data_split", "max_examples")
 
 
-def load(name: str) -> Source:
-    """The records of a file or data set, or the text of a text file. Raises `ValueError`."""
+class Source(NamedTuple):
+    training: list[Record]
+    # If there are none, a share of the training rows is held out.
+    validation: list[Record]
+    # Sentences for the user, on how the data was read.
+    notes: list[str]
+    max_examples: int | None = None
+
+
+def load(
+    name: str,
+    *,
+    columns: str | None = None,
+    validation: str | None = None,
+    subset: str | None = None,
+    data_split: str | None = None,
+    max_examples: int | None = None,
+) -> Source:
+    """`name` and `validation` are each a file, a folder or a name on the hub. Raises `ValueError`."""
+    given, held = column_roles.parse(columns or ""), list[Record]()
     with naming(name):
-        rows = sources.read(name)
-        if not (source := rows if isinstance(rows, str) else list(records.records(rows))):
+        splits = sources.find(name, subset)
+        notes = splits.notes
+        split = data_split if data_split in splits.files else splits.named(data_split or "train")
+        split = split or (None if data_split else splits.named(""))
+        if split is None:
+            raise BadData(f"--data-split must name one of its splits: {listed(splits.files)}")
+        training = _read(name, splits, split, given, max_examples, notes)
+        if not training:
             raise BadData("it has no examples")
-        return source
+        used = [split]
+        if not validation and (own := splits.named("val", "dev", "eval")) not in (None, split):
+            most = min(max_examples or MOST_HELD_OUT, MOST_HELD_OUT) if splits.on_hub else max_examples
+            held = _read(name, splits, own, given, most, notes)
+            used.append(own)
+        if len(splits.files) > 1 or split != "train":
+            uses = zip(used, ("is trained on", "is held out"), strict=False)
+            said = [f"{listed([part])} {use}" for part, use in uses]
+            said += [f"{listed([part])} is not read" for part in splits.files if part not in used]
+            notes.append(f"Of the splits that --data-split can name, {', '.join(said)}")
+    if validation:
+        with naming(validation):
+            splits = sources.find(validation, subset if validation == name else None)
+            own = splits.named("val", "dev", "eval", "test", "") or ""
+            if not (held := _read(name, splits, own, given, max_examples, notes)):
+                raise BadData("it has no examples")
+    return Source(training, held, list(dict.fromkeys(notes)), max_examples)
+
+
+def _read(
+    name: str,
+    splits: sources.Splits,
+    split: str,
+    given: column_roles.Given,
+    most: int | None,
+    notes: list[str],
+) -> list[Record]:
+    """The first `most` records of a split. The places in a file other than `name` have the file's name."""
+    reader, found, paths = Reader(given, partly=most is not None), list[Record](), splits.files[split]
+    size = sum(os.path.getsize(path) for path in paths if not splits.on_hub and suffix_of(path) not in ARROW)
+    if size > rows.MAX_BYTES and not most:
+        raise too_large(f"it has {size / 2**20:,.0f} MiB")
+    limit = min(most or rows.MAX_ROWS + 1, rows.MAX_ROWS + 1)
+    for path in paths:
+        file = "" if os.path.expanduser(name) == path else f"{os.path.basename(path)}, "
+        try:
+            # Rows are counted before they are looked into, which takes longer.
+            taken = list(itertools.islice(reader.read(path), limit - len(found)))
+            if len(found) + len(taken) > rows.MAX_ROWS:
+                raise too_large("it has too many rows")
+            if table := [row for row in taken if isinstance(row, Row)]:
+                # Nobody can mend a row on the hub, so one that lacks a value is dropped.
+                more, remarks = records(table, given, lenient=splits.on_hub, file=file)
+                found += more
+                notes += remarks
+        except BadData as error:
+            raise BadData(f"{file}{error}") from None
+        found += [Text(file.rstrip(", "), text, running=True) for text in taken if isinstance(text, str)]
+        if len(found) == limit:
+            part = f" of {listed([split])}" * (len(splits.files) > 1)
+            notes.append(f"No more than the first {limit:,} rows{part} are read")
+            break
+    return found
 
 
 @contextlib.contextmanager
@@ -25,3 +111,5 @@ def naming(name: str) -> Iterator[None]:
         yield
     except BadData as error:
         raise ValueError(f"{name}: {str(error).rstrip('.')}.") from None
+    except OSError as error:
+        raise ValueError(f"{name}: it cannot be read: {error.strerror or error}.") from None

@@ -1,44 +1,43 @@
-"""What a row means: a conversation, a prompt with its completion, or plain text."""
+"""What a row means: a conversation, or plain text."""
 
-import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
-from ringlet._finetune.data.rows import BadData, Row, by_column, column_name, describe
-from ringlet._text import printable
-
-MAX_CHARACTERS = 2_000_000
-MAX_MESSAGES = 1000
-
-# The columns that a layout needs. The first that fits is taken, as data sets often add a `text` column.
-_LAYOUTS = (
-    ("messages",),
-    ("conversations",),
-    ("prompt", "completion"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("input", "output"),
-    ("text",),
+from ringlet._finetune.data.columns import Fields, Given, Layout, layout_of
+from ringlet._finetune.data.messages import (
+    FIELDS,
+    Message,
+    link_calls,
+    read_messages,
+    read_tools,
+    truth,
+    turn,
 )
-LAYOUT_ADVICE = (
-    "Name the columns `messages`; `prompt` and `completion`; `instruction` and `output`; or `text`"
+from ringlet._finetune.data.rows import (
+    MAX_CHARACTERS,
+    BadData,
+    Row,
+    as_text,
+    by_column,
+    describe,
+    is_chat,
+    is_empty,
+    is_message,
+    listed,
+    parsed,
 )
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
-    "developer": "system",
-    "human": "user",
-    "gpt": "assistant",
-}
 
-Message = dict[str, Any]
+# A whole chat in one string, as in Anthropic's preference data.
+_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
 
 @dataclass(frozen=True)
 class Text:
     place: str
     text: str
+    # A whole file, which is cut into as many examples as it takes.
+    running: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,60 +49,126 @@ class Conversation:
     tools: list[Any] | None = None
     # It was a bare prompt and completion, which a model with no chat template takes as they are.
     bare: bool = False
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    # In preference data, the worse reply to the messages before the first answer.
+    rejected: list[Message] | None = None
 
 
 Record = Text | Conversation
 
 
-def layout_of(columns: Iterable[str]) -> tuple[str, ...] | None:
-    names = set(map(column_name, columns))
-    return next((layout for layout in _LAYOUTS if names.issuperset(layout)), None)
+def records(
+    rows: list[Row], given: Given = (), lenient: bool = False, file: str = ""
+) -> tuple[list[Record], list[str]]:
+    """The records of one file, and notes on them. Raises `BadData`.
 
-
-def records(rows: Iterable[Row]) -> Iterator[Record]:
-    """The first row sets the layout, and all must have it. Raises `BadData`."""
-    first: tuple[str, tuple[str, ...] | None] | None = None
-    for row in rows:
-        fields = by_column(row)
-        layout = layout_of(fields)
-        first = first or (row.place, layout)
-        if layout is None or layout != first[1]:
-            found = printable(", ".join(f"`{name}`" for name in fields)) or "nothing"
-            wanted = (
-                first[1]
-                and f"All rows need the same columns, and {first[0]} has `{'` and `'.join(first[1])}`"
-            )
-            raise BadData(f"{row.place}: it has {found}. {wanted or LAYOUT_ADVICE}")
+    If `lenient`, an absent value is an empty one. `file` goes before the place of each record.
+    """
+    table = [by_column(row) for row in rows]
+    layout = layout_of(table, given)
+    required, found = layout.required, list[Record]()
+    for row, fields in zip(rows, table, strict=True):
         try:
-            yield _record(row.place, fields, layout)
-        except ValueError as error:
+            if not lenient:
+                _require(required, fields)
+            found.append(_record(file + row.place, fields, layout))
+        except (ValueError, RecursionError) as error:
             raise BadData(f"{row.place}: {error}") from None
+    chats = (record.messages for record in found if isinstance(record, Conversation))
+    unknown = sorted({name for chat in chats for m in chat if m["role"] != "tool" for name in m} - FIELDS)
+    notes = [str(layout), f"Messages also have {listed(unknown)}, which only a chat template may use"]
+    return found, notes if unknown else notes[:1]
 
 
-def _record(place: str, fields: dict[str, Any], layout: tuple[str, ...]) -> Record:
-    if layout == ("text",):
-        return Text(place, _text("`text`", fields["text"]))
-    if len(layout) == 1:
-        given, taught = [], _messages(layout[0], fields[layout[0]])
-    else:
-        given = _turn("user", layout[0], fields[layout[0]])
-        taught = _turn("assistant", layout[1], fields[layout[1]])
-    if layout[0] == "instruction" and given:
-        for name in "input", "context":
-            if extra := _optional_text(name, fields):
-                given[-1]["content"] += f"\n\n{extra}"
-    bare = layout == ("prompt", "completion") and all(isinstance(fields[name], str) for name in layout)
+def _require(columns: list[str], fields: Fields) -> None:
+    for name in columns:
+        if name not in fields:
+            raise ValueError(f"it has {listed(fields) or 'nothing'}, and lacks `{name}`, which others have")
+        if fields[name] is None:
+            raise ValueError(f"`{name}` must be text, not null")
+
+
+def _record(place: str, fields: Fields, layout: Layout) -> Record:
+    columns = layout.columns
+    values = {role: fields[name] for role, name in columns.items() if not is_empty(fields.get(name))}
+    if "text" in columns:
+        return Text(place, _checked(f"`{columns['text']}`", _text(columns["text"], values.get("text"))))
+
+    def chat(role: str) -> list[Message]:
+        return read_messages(columns[role], values[role]) if role in values else []
+
+    def side(role: str, speaker: str) -> list[Message]:
+        return _side(speaker, columns[role], fields.get(columns[role]), whole=role in ("chosen", "rejected"))
+
+    given = chat("history") + (side("prompt", "user") if "prompt" in columns else chat("messages"))
+    taught, rejected = [], None
+    if "completion" in columns:
+        taught = side("completion", "assistant")
+    elif "chosen" in columns:
+        before, taught = _last_reply(side("chosen", "assistant"))
+        rejected = _last_reply(side("rejected", "assistant"))[1] if "rejected" in values else None
+        given = _joined(given, before)
     messages = given + taught
-    if (system := _optional_text("system", fields)) and messages and messages[0]["role"] != "system":
-        messages, bare = [{"role": "system", "content": system}, *messages], False
-    if sum(len(message["content"]) for message in messages) > MAX_CHARACTERS:
-        raise ValueError(f"it has more than the limit of {MAX_CHARACTERS:,} characters")
+    start = len(given) if columns.keys() & {"completion", "chosen"} else len(chat("history"))
+
+    asking = next((message for message in reversed(given) if message["role"] == "user"), None)
+    for name in layout.context:
+        if asking and not is_empty(extra := fields.get(name)):
+            asking["content"] += f"\n\n{as_text(extra)}"
+    if "reasoning" in values and messages and as_text(values["reasoning"]) not in messages[-1]["content"]:
+        messages[-1].setdefault("reasoning_content", as_text(values["reasoning"]))
+    if system := _text(columns.get("system", ""), values.get("system")):
+        if not messages or messages[0]["role"] != "system":
+            messages, start = [turn("system", system), *messages], start + 1
+        elif system.strip() not in messages[0]["content"]:
+            messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
+    tools = read_tools(columns["tools"], values["tools"]) if "tools" in values else []
+    link_calls(messages, tools)
+    _checked("it", "".join(as_text(value) for message in messages for value in message.values()))
+    _checked("it", as_text(tools))
+
+    if not isinstance(kwargs := parsed(values.get("chat_template_kwargs", {})), dict):
+        raise ValueError(f"`{columns['chat_template_kwargs']}` must be an object, not {describe(kwargs)}")
+    good = truth(f"`{columns['label']}`", values["label"]) if "label" in values else True
     prompted = next(
-        (index + 1 for index, message in enumerate(messages) if message["content"].strip()), len(messages)
+        (i + 1 for i, message in enumerate(messages) if message["content"].strip()), len(messages)
     )
-    start = max(prompted, len(messages) - len(taught))
-    answers = [index for index in range(start, len(messages)) if _teaches(messages[index])]
-    return Conversation(place, messages, answers, _list("tools", fields.get("tools") or "") or None, bare)
+    answers = [index for index in range(max(prompted, start), len(messages)) if _teaches(messages[index])]
+    bare = (
+        (columns.get("prompt"), columns.get("completion")) == ("prompt", "completion")
+        and [message["content"] for message in messages] == [values.get("prompt"), values.get("completion")]
+        and not values.keys() & {"reasoning", "tools"}
+    )
+    return Conversation(place, messages, answers * good, tools or None, bare, kwargs, rejected)
+
+
+def _side(speaker: str, column: str, value: Any, whole: bool) -> list[Message]:
+    """The messages of a prompt or an answer. If `whole`, it may be a whole chat in one string."""
+    if is_message(value) or is_chat(value):
+        return read_messages(column, value if isinstance(value, list) else [value])
+    if is_chat(parsed(value)):
+        return read_messages(column, value)
+    if whole and isinstance(value, str) and value.startswith("\n\nHuman:"):
+        parts = _SPEAKER.split(value)[1:]
+        return read_messages(column, list(map(turn, parts[::2], parts[1::2])))
+    if column == "answers":  # Any one of them is right. SQuAD also says where each starts.
+        choices = parsed(value)
+        choices = choices.get("text") if isinstance(choices, dict) else choices
+        if isinstance(choices, list) and all(isinstance(choice, str) for choice in choices):
+            value = next(iter(choices), "")
+    return [turn(speaker, value if speaker == "assistant" else _text(column, value))]
+
+
+def _last_reply(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    start = max((i + 1 for i, message in enumerate(messages) if message["role"] == "user"), default=0)
+    return messages[:start], messages[start:]
+
+
+def _joined(prompt: list[Message], before: list[Message]) -> list[Message]:
+    """A chosen answer may come with its whole chat, which then repeats the prompt."""
+    said = [message["content"].strip() for message in before]
+    repeated = (index for index, message in enumerate(prompt) if message["content"].strip() in said)
+    return prompt[: next(repeated, len(prompt))] + before
 
 
 def _teaches(message: Message) -> bool:
@@ -111,63 +176,17 @@ def _teaches(message: Message) -> bool:
     return message["role"] == "assistant" and bool(says_something) and message.get("weight") != 0
 
 
-def _turn(role: str, column: str, value: object) -> list[Message]:
-    if isinstance(value, list):
-        return _messages(column, value)
-    return [{"role": role, "content": _text(f"`{column}`", value)}]
+def _text(column: str, value: object) -> str:
+    if isinstance(value, dict | list | bytes):
+        raise ValueError(f"`{column}` must be text, not {describe(value)}")
+    return as_text(value)
 
 
-def _messages(column: str, value: object) -> list[Message]:
-    items = _list(column, value)
-    if len(items) > MAX_MESSAGES:
-        raise ValueError(f"it has more than the limit of {MAX_MESSAGES:,} messages")
-    return [_message(f"message {number}", item) for number, item in enumerate(items, 1)]
-
-
-def _message(label: str, item: object) -> Message:
-    if not isinstance(item, dict):
-        raise ValueError(f"{label} must be an object with `role` and `content`, not {describe(item)}")
-    # Parquet gives every message the fields of all, and templates test for a field's presence.
-    message = {column_name(name): value for name, value in item.items() if value is not None}
-    role = message.pop("role", None) or message.pop("from", None)
-    if not isinstance(role, str) or column_name(role) not in _ROLES:
-        found = "no `role`" if role is None else f"the role '{printable(str(role), 40)}'"
-        raise ValueError(f"{label} has {found}. The roles are system, user, assistant and tool")
-    content = message.pop("content", message.pop("value", "" if message.get("tool_calls") else None))
-    if content is None:
-        raise ValueError(f"{label} has no `content`")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError(f"{label} has a part that is not text, such as an image")
-        content = "".join(part["text"] for part in content)
-    return {"role": _ROLES[column_name(role)], "content": _text(f"the content of {label}", content)} | message
-
-
-def _list(column: str, value: object) -> list[Any]:
-    if isinstance(value, str):  # A table's cell holds it as JSON.
-        try:
-            value = json.loads(value.strip() or "[]", strict=False)
-        except (ValueError, RecursionError):
-            raise ValueError(f"`{column}` must be a list, or the JSON of one, not other text") from None
-    if not isinstance(value, list):
-        raise ValueError(f"`{column}` must be a list, not {describe(value)}")
-    return value
-
-
-def _optional_text(column: str, fields: dict[str, Any]) -> str:
-    value = fields.get(column)
-    # pandas writes an empty cell as NaN, the one value that differs from itself.
-    text = "" if value is None or value != value else _text(f"`{column}`", value)
-    return text if text.strip() else ""
-
-
-def _text(label: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{label} must be text, not {describe(value)}")
-    if len(value) > MAX_CHARACTERS:
+def _checked(label: str, text: str) -> str:
+    if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{label} has more than the limit of {MAX_CHARACTERS:,} characters")
     try:
-        value.encode()
+        text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"{label} has half of a character, {value[error.start]!a}") from None
-    return value
+        raise ValueError(f"{label} has half of a character, {text[error.start]!a}") from None
+    return text

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from ringlet._errors import PeerLost, RingletError
+from ringlet._errors import PeerLost
 from ringlet._group.runner import Runner
 from ringlet._pipeline.host import Background, Host
 from ringlet._pipeline.planning.estimate import Machine, Work
@@ -98,7 +98,7 @@ class Placement:
             self._replication.saving.keep_live(self.progress.losses)
         outcome = attempt.share(attempt.members[0], lambda: self._choose(running=bool(senior)), Plan | str)
         if isinstance(outcome, str) and not senior:
-            raise Unanimous(RingletError(printable(outcome, 2000)))
+            raise Unanimous(DoesNotFit(printable(outcome, 2000)))
         self.progress, self._paces = progress, Paces()
         self._runner, self._members, self._tag = attempt.runner, attempt.members, attempt.tag
         intact = progress.plan and all(

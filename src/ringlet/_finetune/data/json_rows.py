@@ -1,0 +1,114 @@
+"""JSON and JSON Lines, parsed a row at a time, so that neither a file nor a row need fit in memory."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ringlet._finetune.data import rows
+from ringlet._finetune.data.columns import Given, are_columns
+from ringlet._finetune.data.rows import BadData, Row, is_chat, too_long
+from ringlet._text import printable
+
+_DECODER = json.JSONDecoder(strict=False)
+_SPACE = re.compile(r"\s*")
+_FIELD = r'"[^"]*"\s*:\s*(?:"[^"]*"|[-\w.]+)\s*'
+# Around the rows of a list, or of an object that wraps one.
+_OPENING = re.compile(rf'(?:\{{\s*(?:{_FIELD},\s*)*"(?P<name>[^"]*)"\s*:\s*)?\[')
+_CLOSING = re.compile(rf"\]\s*(?:(?:,\s*{_FIELD})*\}})?")
+_COMMA = re.compile(",")
+
+
+def json_rows(lines: Iterator[str], given: Given) -> Iterator[Row]:
+    """Any number of values, each on as many lines as it likes. A lone list holds the rows."""
+    scanner, first = _Scanner(lines), True
+    while scanner.more():
+        place = f"line {scanner.line}"
+        try:
+            value = scanner.value(in_list=False)
+        except BadData:  # A list may be of any size, and its fault is in one of its items.
+            opening = scanner.take(_OPENING) if first else None
+            if not opening or are_columns([opening["name"] or ""], given):
+                raise
+            yield from _numbered(scanner.items())
+            return
+        if first and not scanner.more() and (items := _items(value, given)) is not None:
+            yield from _numbered(iter(items))
+        else:
+            yield Row(place, value)
+        first = False
+
+
+def _numbered(items: Iterator[Any]) -> Iterator[Row]:
+    for number, item in enumerate(items, 1):
+        yield Row(f"item {number}", {"text": item} if isinstance(item, str) else item)
+
+
+def _items(value: Any, given: Given) -> list[Any] | None:
+    """The rows of a list, or of an object that wraps one, such as {"data": [...]}."""
+    if isinstance(value, dict) and not are_columns(value, given):
+        lists = [field for field in value.values() if isinstance(field, list)]
+        return lists[0] if len(lists) == 1 else None
+    return value if isinstance(value, list) and not is_chat(value) else None
+
+
+class _Scanner:
+    """Holds enough of the text for one row of the largest size, and little more."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines, self._text, self._at, self.line = lines, "", 0, 1
+
+    def more(self) -> bool:
+        """Skip to the next thing that is not space."""
+        while True:
+            if (size := len(self._text) - self._at) <= rows.MAX_ROW_BYTES and (line := next(self._lines, "")):
+                pieces = [self._text[self._at :], line]
+                while (size := size + len(line)) < rows.MAX_ROW_BYTES * 1.25 and (
+                    line := next(self._lines, "")
+                ):
+                    pieces.append(line)
+                self._text, self._at = "".join(pieces), 0
+            if not ((space := self.take(_SPACE)) and space[0]):
+                return self._at < len(self._text)
+
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if found := pattern.match(self._text, self._at):
+            self._advance(found.end())
+        return found
+
+    def items(self) -> Iterator[Any]:
+        while self.more():
+            yield self.value(in_list=True)
+            if not (self.more() and self.take(_COMMA)):
+                break
+        if not self.take(_CLOSING) or self.more():
+            raise self._fault("expecting ',' or the end of one list", self._at, True)
+
+    def value(self, in_list: bool) -> Any:
+        place = f"line {self.line}"
+        try:
+            value, end = _DECODER.raw_decode(self._text, self._at)
+        except json.JSONDecodeError as error:
+            reached = len(self._text) if error.msg.startswith("Unterminated") else error.pos
+            if reached - self._at < rows.MAX_ROW_BYTES - 10:
+                raise self._fault(error.msg.removesuffix(" at").lower(), error.pos, in_list) from None
+            raise too_long(place) from None
+        except (RecursionError, ValueError):
+            raise BadData(f"{place}: the JSON is nested too deeply or has too long a number") from None
+        if end - self._at > rows.MAX_ROW_BYTES:
+            raise too_long(place)
+        self._advance(end)
+        return value
+
+    def _advance(self, end: int) -> None:
+        self.line += self._text.count("\n", self._at, end)
+        self._at = end
+
+    def _fault(self, fault: str, at: int, in_list: bool) -> BadData:
+        """In a list the fault is where the parser stopped. A row's may show only in the next row."""
+        near = printable(" ".join(self._text[max(self._at, at - 20) : at + 20].split()))
+        line = self.line + self._text.count("\n", self._at, at)
+        return BadData(
+            f"line {line if in_list else self.line}: not valid JSON: {fault} in line {line}, near '{near}'. "
+            "Look for a missing quote or bracket, a comment, or a comma after the last item"
+        )

@@ -1,0 +1,184 @@
+"""Messages and tools, from the ways in which data sets write them to the one that chat templates take."""
+
+from typing import Any
+
+from ringlet._finetune.data.rows import (
+    as_text,
+    column_name,
+    describe,
+    is_empty,
+    is_message,
+    listed,
+    parsed,
+    without_nulls,
+)
+from ringlet._text import printable
+
+MAX_MESSAGES = 1000
+
+_ROLES = {
+    name: role
+    for role, names in {
+        "system": "system developer",
+        "user": "user human prompter",
+        "assistant": "assistant gpt chatgpt model bot ai",
+        "call": "function_call function-call tool_call",
+        "tool": "tool observation function ipython function_response function-response tool_response",
+    }.items()
+    for name in names.split()
+}
+_EXCHANGES = ({"human", "assistant"}, {"user", "assistant"}, {"input", "output"}, {"prompt", "response"})
+# The value with which each mark says that a message is not to be trained on.
+_MARKS = dict.fromkeys(
+    ("weight", "loss", "loss_weight", "loss_mask", "train", "training", "trainable"), False
+)
+_MARKS |= {"mask": True, "masked": True}
+_TRUTHS = {"true": True, "yes": True, "1": True, "1.0": True}
+_TRUTHS |= {"false": False, "no": False, "0": False, "0.0": False}
+_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+# The fields that a message has once it is read. `weight` is 0 if it is not to be trained on.
+FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "weight"}
+
+Message = dict[str, Any]
+
+
+def read_messages(column: str, value: object) -> list[Message]:
+    """Raises `ValueError`."""
+    items = as_list(column, value)
+    if len(items) > MAX_MESSAGES:
+        raise ValueError(f"it has more than the limit of {MAX_MESSAGES:,} messages")
+    messages: list[Message] = []
+    for number, item in enumerate(items, 1):
+        if isinstance(item, str) and not is_message(item := parsed(item)):
+            item = {"role": "user" if number % 2 else "assistant", "content": items[number - 1]}
+        if isinstance(item, dict) and set(item) in _EXCHANGES:
+            item = [item[key] for key in sorted(item, key=("assistant", "output", "response").__contains__)]
+        if isinstance(item, list) and len(item) == 2 and not any(map(is_message, item)):
+            messages += [turn("user", item[0]), turn("assistant", item[1])]
+            continue
+        message = _message(f"message {number}", item)
+        # ShareGPT gives each call a message of its own, after what the assistant says about it.
+        if message["role"] == "call" and messages and messages[-1]["role"] == "assistant":
+            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+        else:
+            messages.append(message | {"role": "assistant"} if message["role"] == "call" else message)
+    return messages
+
+
+def turn(role: str, content: object) -> Message:
+    return {"role": role, "content": as_text(content)}
+
+
+def read_tools(column: str, value: object) -> list[Any]:
+    tools = [without_nulls(parsed(tool), but=("default", "const")) for tool in as_list(column, value)]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError(f"`{column}` must be a list of objects, each of which describes a tool")
+    return [
+        {"type": "function", "function": {key: v for key, v in tool.items() if key != "type"}}
+        if "name" in tool and "function" not in tool
+        else tool
+        for tool in tools
+    ]
+
+
+def link_calls(messages: list[Message], tools: list[Any]) -> None:
+    """Give each call an id, and each result the id and the name of its call, as some templates need them."""
+    waiting: dict[str, str] = {}
+    for index, message in enumerate(messages):
+        if "tool_calls" in message:
+            waiting = {}
+        for number, call in enumerate(message.get("tool_calls", ())):
+            function = call["function"]
+            waiting[call.setdefault("id", f"c{index:04}{number:04}")] = function["name"]
+            # JSON that was exported from Arrow still has the other tools' arguments, as nulls.
+            declared = as_text([t for t in tools if f'"name": "{function["name"]}"' in as_text(t)])
+            if tools and isinstance(given := function["arguments"], dict):
+                function["arguments"] = {
+                    k: v for k, v in given.items() if v is not None or f'"{k}"' in declared
+                }
+        if message["role"] == "tool" and waiting:
+            answered = message.setdefault("tool_call_id", next(iter(waiting)))
+            message["name"] = waiting.pop(str(answered), None) or message.get("name", "")
+
+
+def as_list(column: str, value: object) -> list[Any]:
+    items = [] if value is not None and is_empty(value) else parsed(value)
+    if isinstance(items, str):
+        raise ValueError(f"`{column}` must be a list, or the JSON of one, not other text")
+    if not isinstance(items, list):
+        raise ValueError(f"`{column}` must be a list, not {describe(items)}")
+    return items
+
+
+def truth(label: str, value: object) -> bool:
+    if (found := _TRUTHS.get(as_text(value).strip().lower())) is None:
+        raise ValueError(f"{label} must be true or false, or 1 or 0, not '{printable(as_text(value), 40)}'")
+    return found
+
+
+def _message(label: str, item: object) -> Message:
+    if not isinstance(item, dict):
+        raise ValueError(f"{label} must be an object with `role` and `content`, not {describe(item)}")
+    # Templates test for a field's presence, so an empty list of calls would replace the answer.
+    fields = {column_name(name): value for name, value in item.items() if value is not None}
+    content = _take(fields, "content", "value", "parts", "text")
+    fields = {name: value for name, value in fields.items() if not is_empty(value)}
+    name = _take(fields, "role", "from")
+    if (role := _ROLES.get(column_name(str(name)))) is None:
+        found = "no `role`" if name is None else f"the role '{printable(str(name), 40)}'"
+        raise ValueError(f"{label} has {found}. The roles are system, user, assistant and tool")
+    if media := fields.keys() & _MEDIA:
+        raise ValueError(f"{label} has {listed(media)}, and only text is trained on")
+
+    calls = parsed(_take(fields, "tool_calls", "function_call", "function_calls"))
+    if role == "call":
+        calls, content = parsed(content), ""
+    if calls or role == "call":
+        fields["tool_calls"] = [
+            _call(label, call) for call in (calls if isinstance(calls, list) else [calls])
+        ]
+    reasoning = as_text(_take(fields, "reasoning_content", "reasoning", "thinking"))
+    if content is None and not (calls or reasoning):
+        raise ValueError(f"{label} has no `content`")
+    if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
+        content, thought = _parts(label, content)
+        reasoning += thought
+    if reasoning:
+        fields["reasoning_content"] = reasoning
+    marks = [(mark, fields.pop(mark)) for mark in _MARKS if mark in fields]
+    if role in ("assistant", "call") and any(truth(f"`{m}` of {label}", v) == _MARKS[m] for m, v in marks):
+        fields["weight"] = 0
+    return turn(role, content) | fields
+
+
+def _take(fields: dict[str, Any], *names: str) -> Any:
+    return next((fields.pop(name) for name in names if name in fields), None)
+
+
+def _is_part(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text"
+
+
+def _parts(label: str, parts: list[Any]) -> tuple[str, str]:
+    """The text, and the reasoning."""
+    texts: dict[str, str] = {"text": "", "thinking": ""}
+    for part in parts:
+        part = {"text": part} if isinstance(part, str) else without_nulls(part)
+        kind = str(part.get("type", "text")) if isinstance(part, dict) else describe(part)
+        slot = "text" if kind.endswith("text") else kind.replace("reasoning", "thinking")
+        if slot not in texts or not isinstance(text := _take(part, kind, "text", "value", "content"), str):
+            raise ValueError(
+                f"{label} has a part that is not text, such as an image: '{printable(kind, 40)}'"
+            )
+        texts[slot] += text
+    return texts["text"], texts["thinking"]
+
+
+def _call(label: str, item: object) -> dict[str, Any]:
+    call = parsed(item)
+    function = parsed(call.get("function") or call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError(f"{label} has a tool call that is not a JSON object with `name` and `arguments`")
+    arguments = parsed(_take(dict(function), "arguments", "parameters", "args", "input"))
+    named = {"name": function["name"], "arguments": {} if is_empty(arguments) else arguments}
+    return {"type": "function", "function": named} | ({"id": str(call["id"])} if call.get("id") else {})

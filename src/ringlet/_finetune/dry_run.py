@@ -1,0 +1,52 @@
+"""`--dry-run`: the examples as they would be trained, and the plan for this machine alone."""
+
+import contextlib
+import itertools
+
+import numpy as np
+import tokenizers
+
+from ringlet._api import Group
+from ringlet._finetune.batches import Batches
+from ringlet._finetune.data import Source
+from ringlet._finetune.data.examples import IGNORED
+from ringlet._finetune.preparation import prepare
+from ringlet._finetune.reporter import Reporter
+from ringlet._finetune.request import Request
+from ringlet._group.engine import Engine
+from ringlet._models import files
+from ringlet._node.formation import form
+from ringlet._node.node import NodeOptions
+from ringlet._pipeline.planning.planner import DoesNotFit
+from ringlet._recipe import Resources
+from ringlet._settings import Settings
+from ringlet.torch._pipeline import RecipePipeline
+from ringlet.torch._stage.feed import Feed
+from ringlet.torch._stage.weights import listed_only
+
+SHOWN = 3
+
+
+def dry_run(asked: Request, source: Source, resources: Resources, reporter: Reporter) -> None:
+    alone = Settings(size=1)
+    job, origin = prepare(asked, source, alone.terms(), reporter)
+    tokenizer = tokenizers.Tokenizer.from_buffer(job.files[files.TOKENIZER])
+    for index in np.unique(np.linspace(0, len(job.training) - 1, SHOWN, dtype=int)).tolist():
+        ids, labels = job.training[index]
+        runs = itertools.groupby(zip(ids.tolist(), labels, strict=True), key=lambda pair: pair[1] != IGNORED)
+        parts = [(bool(trained), tokenizer.decode([t for t, _ in run], False)) for trained, run in runs]
+        reporter.example(index + 1, len(ids), parts)
+    reporter.job(job.description)
+    reporter.say("Measuring this machine for the plan...")
+
+    recipe, batches = job.description.recipe, Batches(job)
+    feed = Feed(batches, batches.validation, recipe.lr, batches.largest)
+    with contextlib.closing(Engine(alone, NodeOptions(offline=True))) as engine:
+        form(engine.node, alone.terms(), alone.timeout)
+        try:
+            with Group(engine) as group:
+                RecipePipeline(group, listed_only(origin), feed, recipe, resources, reporter.plan).close()
+        except DoesNotFit as shortage:
+            reporter.dry_run(str(shortage))
+        else:
+            reporter.dry_run(None)

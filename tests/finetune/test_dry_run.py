@@ -1,0 +1,75 @@
+"""`--dry-run` shows what a run would train on and whether it fits, and a run's answers end."""
+
+import json
+
+import pytest
+import safetensors.torch
+from click.testing import CliRunner
+
+from ringlet._cli import main
+from tests.finetune import tiny
+from tests.finetune.hub import NAME, serving
+from tests.finetune.plain import events
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+def run(*arguments):
+    result = CliRunner().invoke(main, ["finetune", *map(str, arguments), "--json"])
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def test_it_shows_the_examples_and_the_plan_and_writes_nothing(model, tmp_path, monkeypatch):
+    (tmp_path / "a.csv").write_text("id,ask,say\n" + "".join(f"{n},cat {n},dog\x1b {n}\n" for n in range(30)))
+    (tmp_path / "b.csv").write_text("ask,say\nbird,sings\n")
+    monkeypatch.setenv("RINGLET_HOME", str(tmp_path / "home"))
+    options = [
+        "--columns",
+        "prompt=ask,completion=say",
+        "--max-examples",
+        9,
+        "--validation",
+        tmp_path / "b.csv",
+    ]
+    command = [model, tmp_path / "a.csv", *options, "--output", tmp_path / "out", "--dry-run"]
+    result = run(*command)
+    (counts,), examples = events(result.stdout, "data"), events(result.stdout, "example")
+    assert (counts["training"], counts["validation"], len(examples)) == (9, 1, 3)
+    assert examples[-1]["parts"] == [
+        {"trained": False, "text": "<|start|>user\ncat 8<|end|>\n<|start|>assistant\n"},
+        {"trained": True, "text": "dog\x1b 8<|end|>\n"},
+    ]
+    assert r"TRAINED | dog\x1b 8<|end|>\n" in result.stderr and "`ask` as prompt" in result.stderr
+    assert len(events(result.stdout, "plan")) == 1 and events(result.stdout, "dry_run")[0]["fits"]
+
+    (verdict,) = events(run(*command, "--memory", "10M").stdout, "dry_run")
+    assert not verdict["fits"] and "of memory is missing" in verdict["reason"]
+    assert {path.name for path in tmp_path.iterdir()} == {"a.csv", "b.csv"}
+
+
+def test_it_downloads_only_the_header_of_the_weights(model, tmp_path, monkeypatch):
+    with serving(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish(model)
+        result = run(NAME, tiny.save_chats(tmp_path / "chats.jsonl", 8), "--dry-run")
+    header = 8 + int.from_bytes((model / "model.safetensors").read_bytes()[:8], "little")
+    assert events(result.stdout, "dry_run")[0]["fits"] and hub.weights_sent() <= header
+
+
+def test_an_end_token_that_was_never_trained_is_replaced_in_the_examples_and_the_result(tmp_path):
+    model, chats = tiny.save_model(tmp_path / "model"), tiny.save_chats(tmp_path / "chats.jsonl", 8)
+    weights = safetensors.torch.load_file(model / "model.safetensors")
+    rows = weights["model.embed_tokens.weight"]
+    rows[2] = rows[1] * 1.01
+    safetensors.torch.save_file(weights, model / "model.safetensors", {"format": "pt"})
+
+    run(model, chats, "--steps", 1, "--batch-size", 1, "--size", 1, "--output", out := tmp_path / "out")
+    assert json.loads((out / "validation.jsonl").read_text())["labels"][-1] == 0
+    assert 0 in tiny.transformers.GenerationConfig.from_pretrained(out).eos_token_id
+    assert tiny.transformers.AutoTokenizer.from_pretrained(out).eos_token == "<|begin|>"
+    # With all weights trained, it can be learnt.
+    example = events(run(model, chats, "--full", "--dry-run").stdout, "example")[0]
+    assert example["parts"][-1]["text"].endswith("<|end|>\n")
