@@ -1,9 +1,12 @@
 """Captures of what collectives put on data links: the real plans and kernels, run in clear."""
 
+import contextlib
 import hashlib
 import itertools
 import math
 import re
+import socket
+import threading
 from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +20,6 @@ from ringlet._collectives.all_reduce import DOUBLING_LIMIT, EXCHANGE_LIMIT
 from ringlet._collectives.calls import describe
 from ringlet._collectives.compression import Compression, compressed_all_reduce, top_k
 from ringlet._dtypes import BFLOAT16
-from ringlet._network.data_link import SocketLink
 from ringlet._network.security.records import HEADER, SNUG_PAYLOAD
 from ringlet._network.shared_memory import SEGMENT_BYTES
 from ringlet._network.transport.stream import RECORD_SIZE
@@ -26,15 +28,22 @@ from tests.collectives.harness import Cluster
 KIB = 1 << 10
 
 
-class _Tap(SocketLink):
-    def __init__(self, sock, sent):
-        super().__init__(sock)
-        self._sent = sent
+def _relay(source, target, seen):
+    with source, target, contextlib.suppress(OSError):
+        while data := source.recv(1 << 16):
+            seen += data
+            target.sendall(data)
+        target.shutdown(socket.SHUT_WR)
 
-    def send(self, data):
-        count = super().send(data)
-        self._sent += data[: count or 0]
-        return count
+
+def _tapped(wire, sent):
+    """A socket that takes the place of `wire`. What is written to it is added to `sent` before it goes on."""
+    near, far = socket.socketpair()
+    near.setblocking(False)
+    wire.setblocking(True)
+    for ends in (far.dup(), wire.dup(), sent), (wire, far, bytearray()):
+        threading.Thread(target=_relay, args=ends, daemon=True).start()
+    return near
 
 
 class _TappedCluster(Cluster):
@@ -47,7 +56,7 @@ class _TappedCluster(Cluster):
 
     def session(self, rank, peer):
         session = super().session(rank, peer)
-        session.link = _Tap(session.sock, self.sent[rank, peer])
+        session.sock = _tapped(session.sock, self.sent[rank, peer])
         return session
 
 

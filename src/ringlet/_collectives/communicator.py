@@ -153,10 +153,9 @@ class Communicator:
 
     def _link(self, ranks: Sequence[int]) -> None:
         for rank, session in zip(ranks, self._connect(ranks), strict=True):
-            try:
-                self._executor.link(rank, session)
-            except OSError as error:
-                raise LinkBroken(rank, error.strerror or str(error)) from None
+            if session.sock.fileno() < 0:
+                raise LinkBroken(rank, "the connection was closed")
+            self._executor.link(rank, session)
             self._linked.add(rank)
 
 

@@ -11,7 +11,6 @@ from ringlet import _kernels
 from ringlet._collectives.errors import LinkBroken, SignatureDiffers
 from ringlet._collectives.python_executor import PythonExecutor
 from ringlet._network import platform
-from ringlet._network.data_link import SocketLink
 from ringlet._network.security import records
 from ringlet._network.security.session import Session
 
@@ -25,29 +24,16 @@ class NativeExecutor:
         self._add_link = partial(native.add_link, state)
         self._add_shared_link = partial(native.add_shared_link, state)
         native.use_cores(platform.usable_cores())
-        self._sessions: list[Session] = []  # a collected link would close the descriptor that C has
+        self._sessions: list[Session] = []  # a collected socket would close the descriptor that C has
 
     def link(self, rank: int, session: Session) -> None:
-        link, aead = session.link, session.aead
-        sending, receiving = link.wakers()
+        aead, sockets = session.aead, tuple(sock.fileno() for sock in (session.sock, *session.further))
         self._sessions.append(session)
         if shared := session.shared:
-            self._add_shared_link(rank, sending[0], shared.memory, shared.side)
-            return
-        keys = [partial(records.record_key, aead, secret) for secret in session.take_secrets()]
-        sockets = sending[0], *(sock.fileno() for sock in session.further)
-        add = partial(self._add_link, rank, sockets, (*aead.addresses, aead.tag_size), *keys)
-        if type(link) is SocketLink:
-            add()  # C makes a socket's system calls itself, without the GIL.
+            self._add_shared_link(rank, sockets[0], shared.memory, shared.side)
         else:
-            add(sending, receiving, partial(_move, rank, link.send), partial(_move, rank, link.receive))
-
-
-def _move(rank: int, move: Callable[[memoryview], int | None], view: memoryview) -> int | None:
-    try:
-        return move(view)
-    except OSError as error:
-        raise LinkBroken(rank, error.strerror or str(error)) from None
+            keys = [partial(records.record_key, aead, secret) for secret in session.take_secrets()]
+            self._add_link(rank, sockets, (*aead.addresses, aead.tag_size), *keys)
 
 
 def executor_name() -> str:

@@ -1,6 +1,7 @@
 """Runs plans in Python: the oracle for the C executor, and the fallback where that cannot be used."""
 
 import select
+import socket
 import time
 from array import array
 from collections.abc import Callable, Generator, Sequence
@@ -29,7 +30,6 @@ from ringlet._collectives.plan import (
     Plan,
 )
 from ringlet._dtypes import Array
-from ringlet._network.data_link import DataLink
 from ringlet._network.security.records import (
     HEADER,
     LONGEST_TAG,
@@ -39,6 +39,7 @@ from ringlet._network.security.records import (
     payload_length,
 )
 from ringlet._network.security.session import Session
+from ringlet._network.sockets import receive_some, send_some
 
 # A lane yields the rank whose link it waits for, or one of these.
 _ADVANCED, _BEHIND, _FINISHED = -1, -2, -3
@@ -47,8 +48,8 @@ _Lane = Generator[int, None, None]
 
 @dataclass
 class _Link:
-    carrier: DataLink
-    wakers: Sequence[tuple[int, int]]  # by lane
+    sock: socket.socket
+    descriptor: int
     sealer: Cipher
     opener: Cipher
 
@@ -62,7 +63,7 @@ class PythonExecutor:
         self.records = [memoryview(bytearray(HEADER.size + MAX_PAYLOAD + LONGEST_TAG)) for _ in range(2)]
 
     def link(self, rank: int, session: Session) -> None:
-        self.links[rank] = _Link(session.link, session.link.wakers(), *session.ciphers())
+        self.links[rank] = _Link(session.sock, session.sock.fileno(), *session.ciphers())
 
     def run(self, plan: Plan, coefficients: bytes, inputs: Sequence[Array], *rest: Any) -> int:
         """`rest` are the further fields of a `_Run`. Returns the OR of the flags seen."""
@@ -109,9 +110,9 @@ class _Run:
 
     def _wait(self, writing: int, reading: int, seconds: float) -> None:
         events: dict[int, int] = {}
-        for lane, rank in ((OUTBOUND, writing), (INBOUND, reading)):
+        for event, rank in ((select.POLLOUT, writing), (select.POLLIN, reading)):
             if rank >= 0:
-                descriptor, event = self.executor.links[rank].wakers[lane]
+                descriptor = self.executor.links[rank].descriptor
                 events[descriptor] = events.get(descriptor, 0) | event
         poll = select.poll()
         for descriptor, event in events.items():
@@ -165,7 +166,7 @@ class _Run:
         else:
             record[HEADER.size :] = payload
         while record:
-            if (count := link.carrier.send(record)) is None:
+            if (count := send_some(link.sock, record)) is None:
                 yield rank
                 continue
             record = record[count:]
@@ -199,11 +200,9 @@ class _Run:
     def _fill(self, rank: int, out: memoryview) -> _Lane:
         counters = self.executor.counters
         while out:
-            if (count := self.executor.links[rank].carrier.receive(out)) is None:
+            if (count := receive_some(self.executor.links[rank].sock, out)) is None:
                 yield rank
                 continue
-            if not count:
-                raise BadRecord("the peer closed the connection")
             out = out[count:]
             counters[TRAFFIC + 2 * rank + 1] += count
             counters[AWAITED] = -1

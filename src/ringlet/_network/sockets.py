@@ -8,6 +8,7 @@ that own it from closing something else later.
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
 import threading
@@ -15,6 +16,7 @@ import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
+from ringlet._network import platform
 from ringlet._network.tasks import Tasks
 
 Answer = Callable[[socket.socket, str], Coroutine[Any, Any, None]]
@@ -110,6 +112,26 @@ async def receive_into(sock: socket.socket, rest: memoryview) -> None:
 async def receive_exactly(sock: socket.socket, size: int) -> bytes:
     await receive_into(sock, memoryview(data := bytearray(size)))
     return bytes(data)
+
+
+def send_some(sock: socket.socket, data: memoryview) -> int | None:
+    """How many bytes a non-blocking socket took, or None if it takes none now."""
+    try:
+        return sock.send(data, platform.send_flags())
+    except OSError as error:
+        # macOS says ENOBUFS when it is briefly short of packet buffers.
+        if error.errno not in (errno.EAGAIN, errno.ENOBUFS):
+            raise
+        return None
+
+
+def receive_some(sock: socket.socket, out: memoryview) -> int | None:
+    """How many bytes had arrived, or None if none has. Raises `ConnectionError` once the peer has hung up."""
+    with contextlib.suppress(BlockingIOError):
+        if not (count := sock.recv_into(out)):
+            raise ConnectionError("the peer closed the connection")
+        return count
+    return None
 
 
 def _disown_in_child() -> None:

@@ -9,11 +9,11 @@ from ringlet import _kernels
 from ringlet._collectives.leaves import Concatenation
 from ringlet._dtypes import Array
 from ringlet._network import platform
-from ringlet._network.data_link import SocketLink
 from ringlet._network.security import records
 from ringlet._network.security.aead import Bytes
 from ringlet._network.security.records import HEADER, SNUG_PAYLOAD, BadRecord, payload_length
 from ringlet._network.security.session import Session
+from ringlet._network.sockets import receive_some, send_some
 
 # A call moves about this many bytes at most, so that other links and Ctrl-C get their turn.
 BURST = 4 << 20
@@ -77,7 +77,6 @@ class _NativeLink(Link):
 class _PythonLink(Link):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._socket = SocketLink(self.sock)
         self._sealer, self._opener = session.ciphers()
         self._outgoing = bytearray()
         self._incoming, self._arrived = memoryview(bytearray(HEADER.size)), 0
@@ -91,7 +90,7 @@ class _PythonLink(Link):
                 size = min(nbytes - start, SNUG_PAYLOAD)
                 self._outgoing += self._sealer.seal(source.read(start, size))
                 start += size
-            if not (self._outgoing and (count := self._socket.send(memoryview(self._outgoing)))):
+            if not (self._outgoing and (count := send_some(self.sock, memoryview(self._outgoing)))):
                 self.unsent = len(self._outgoing)
                 return start
             del self._outgoing[:count]
@@ -116,10 +115,8 @@ class _PythonLink(Link):
     def _fetch(self) -> int | None:
         """The length of the next record's payload, once all of the record is here."""
         while self._arrived < len(self._incoming):
-            if (count := self._socket.receive(self._incoming[self._arrived :])) is None:
+            if (count := receive_some(self.sock, self._incoming[self._arrived :])) is None:
                 return None
-            if not count:
-                raise ConnectionError("the peer closed the connection")
             self._arrived += count
             if self._arrived == HEADER.size:
                 rest = payload_length(self._incoming, SNUG_PAYLOAD) + self._opener.tag_size

@@ -12,10 +12,7 @@ static PyObject *lane_names[LANES];
 static void destroy(PyObject *capsule) {
     Executor *executor = PyCapsule_GetPointer(capsule, CAPSULE);
     for (int64_t rank = 0; rank < executor->size; rank++) {
-        for (int lane = 0; lane < LANES; lane++) {
-            Py_XDECREF(executor->links[rank].keys[lane]);
-            Py_XDECREF(executor->links[rank].calls[lane]);
-        }
+        for (int lane = 0; lane < LANES; lane++) Py_XDECREF(executor->links[rank].keys[lane]);
         PyBuffer_Release(&executor->links[rank].segment);
     }
     if (executor->scratch != MAP_FAILED) munmap(executor->scratch, LANES * sizeof(Scratch));
@@ -74,20 +71,16 @@ static Link *vacant_link(PyObject *capsule, int rank, const LinkKind *kind) {
     return &executor->links[rank];
 }
 
-/* The third argument is a tuple of sockets. A link that is none has four more: its wakers, `send` and `receive`. */
+/* The third argument is a tuple of sockets. */
 static PyObject *add_link(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *capsule, *sockets, *keys[LANES], *calls[LANES] = {NULL, NULL};
-    struct pollfd wakers[LANES] = {0};
+    PyObject *capsule, *sockets, *keys[LANES];
     int rank;
     unsigned long long encrypt, decrypt, tag_size;
-    if (!PyArg_ParseTuple(args, "OiO!(KKK)OO|(ih)(ih)OO:add_link", &capsule, &rank, &PyTuple_Type, &sockets, &encrypt,
-                          &decrypt, &tag_size, &keys[OUTBOUND], &keys[INBOUND], &wakers[OUTBOUND].fd,
-                          &wakers[OUTBOUND].events, &wakers[INBOUND].fd, &wakers[INBOUND].events, &calls[OUTBOUND],
-                          &calls[INBOUND]))
+    if (!PyArg_ParseTuple(args, "OiO!(KKK)OO:add_link", &capsule, &rank, &PyTuple_Type, &sockets, &encrypt, &decrypt,
+                          &tag_size, &keys[OUTBOUND], &keys[INBOUND]))
         return NULL;
     if (tag_size == 0 || tag_size > LONGEST_TAG) return PyErr_Format(PyExc_ValueError, "the cipher's tag does not fit");
-    const LinkKind *kind = calls[INBOUND] == NULL ? &socket_link : &python_link;
-    Link *link = vacant_link(capsule, rank, kind);
+    Link *link = vacant_link(capsule, rank, &socket_link);
     _Static_assert(MAX_PATHS == 4, "the format below");
     if (link == NULL || !PyArg_ParseTuple(sockets, "i|iii:add_link", &link->sockets[0], &link->sockets[1],
                                           &link->sockets[2], &link->sockets[3]))
@@ -95,15 +88,13 @@ static PyObject *add_link(PyObject *Py_UNUSED(module), PyObject *args) {
     link->paths = (int)PyTuple_Size(sockets);
     const Executor *executor = PyCapsule_GetPointer(capsule, CAPSULE);
     for (int lane = 0; lane < LANES; lane++) {
-        link->wakers[lane] = wakers[lane];
-        link->calls[lane] = Py_XNewRef(calls[lane]);
         link->ciphers[lane].encrypt = (Encrypt *)(uintptr_t)encrypt;
         link->ciphers[lane].decrypt = (Decrypt *)(uintptr_t)decrypt;
         link->ciphers[lane].tag_size = executor->encrypt ? (size_t)tag_size : 0;
         link->keys[lane] = Py_NewRef(keys[lane]);
         if (executor->encrypt && executor_rekey(executor, link, lane) < 0) return NULL;
     }
-    link->kind = kind;
+    link->kind = &socket_link;
     Py_RETURN_NONE;
 }
 

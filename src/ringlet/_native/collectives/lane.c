@@ -95,7 +95,6 @@ static Outcome move_bytes(const Job *job, Lane *lane, int side) {
         message.msg_iovlen = 2;
     }
     ssize_t count = link->kind->move(link, side, &message);
-    if (count == RAISED) return EXCEPTION_SET;
     if (count == 0) return broken(lane, "the peer closed the connection");
     /* macOS says ENOBUFS when it is briefly short of packet buffers. */
     if (count < 0 && errno != EAGAIN && errno != EINTR && errno != ENOBUFS) return broken(lane, NULL);

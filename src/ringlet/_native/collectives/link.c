@@ -1,7 +1,5 @@
-/* Links over sockets, and over Python objects. */
+/* A link over sockets. */
 #include "link.h"
-
-#include <errno.h>
 
 static int current_socket(const Link *link, int lane) {
     return link->sockets[link->positions[lane] / STRIPE % (size_t)link->paths];
@@ -38,27 +36,3 @@ static void end_sleep_on_socket(Link *link, int Py_UNUSED(lane), size_t wanted) 
 }
 
 const LinkKind socket_link = {move_on_socket, begin_sleep_on_socket, end_sleep_on_socket};
-
-static ssize_t move_in_python(Link *link, int lane, struct msghdr *message) {
-    PyGILState_STATE gil = PyGILState_Ensure();
-    Py_ssize_t size = (Py_ssize_t)message->msg_iov->iov_len;
-    int access = lane == OUTBOUND ? PyBUF_READ : PyBUF_WRITE;
-    PyObject *view = PyMemoryView_FromMemory(message->msg_iov->iov_base, size, access);
-    PyObject *moved = PyObject_CallFunction(link->calls[lane], "(N)", view);
-    Py_ssize_t count = moved == NULL || moved == Py_None ? -1 : PyLong_AsSsize_t(moved);
-    if (count > size || count < -1) PyErr_SetString(PyExc_ValueError, "a link's count does not fit its buffer");
-    if (PyErr_Occurred()) count = RAISED;
-    Py_XDECREF(moved);
-    PyGILState_Release(gil);
-    errno = EAGAIN;
-    return count;
-}
-
-static int begin_sleep_in_python(Link *link, int lane, size_t Py_UNUSED(wanted), struct pollfd *waker) {
-    *waker = link->wakers[lane];
-    return 1;
-}
-
-static void end_sleep_in_python(Link *Py_UNUSED(link), int Py_UNUSED(lane), size_t Py_UNUSED(wanted)) {}
-
-const LinkKind python_link = {move_in_python, begin_sleep_in_python, end_sleep_in_python};

@@ -1,4 +1,4 @@
-/* What carries records between two members: sockets, shared memory, or a `DataLink` of data_link.py. */
+/* What carries records between two members: sockets, or shared memory. */
 #pragma once
 
 #include "cipher.h"
@@ -7,7 +7,6 @@
 #include <sys/socket.h>
 
 enum { OUTBOUND, INBOUND, LANES };
-enum { RAISED = -2 };
 enum { MAX_PATHS = 4, STRIPE = 128 << 10 };
 /* Fewer bytes than this from one read are a trickle: the link is slower than the processor. */
 enum { TRICKLE = 16 << 10 };
@@ -18,7 +17,7 @@ typedef struct Link Link;
 
 /* All are called without the GIL. */
 typedef struct {
-    /* Acts as sendmsg or recvmsg does, or returns RAISED with an exception set. */
+    /* Acts as sendmsg or recvmsg does. */
     ssize_t (*move)(Link *link, int lane, struct msghdr *message);
     /* After `move` has moved nothing: sets what to poll for, or returns 0 if there is no need to sleep any more. It
      * need not wake for fewer than `wanted` bytes. `end_sleep` follows either way. */
@@ -26,7 +25,7 @@ typedef struct {
     void (*end_sleep)(Link *link, int lane, size_t wanted);
 } LinkKind;
 
-extern const LinkKind socket_link, shared_link, python_link;
+extern const LinkKind socket_link, shared_link;
 
 struct Link {
     const LinkKind *kind; /* NULL until there is a link */
@@ -42,9 +41,6 @@ struct Link {
     Py_buffer segment;
     int side;
     int hung_up, error;
-
-    PyObject *calls[LANES]; /* `send` and `receive` of a `DataLink` */
-    struct pollfd wakers[LANES];
 };
 
 #ifndef MSG_NOSIGNAL

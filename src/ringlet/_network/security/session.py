@@ -6,7 +6,6 @@ import socket
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ringlet._network.data_link import DataLink, SocketLink
 from ringlet._network.security.aead import AEGIS, SodiumAead
 from ringlet._network.security.records import Cipher
 
@@ -27,15 +26,10 @@ class Session:
     receive_secret: bytes = field(repr=False)
     aead: SodiumAead = AEGIS
     _taken: bool = field(default=False, init=False, repr=False)
-    # What an executor moves the records over. A transport may put another in its place before the first.
-    link: DataLink = field(init=False, repr=False)
     # For the C executor alone. Records go through `shared` if there is one, or else are striped over `sock`
     # and the sockets of `further` paths.
     shared: Segment | None = field(default=None, init=False, repr=False)
     further: tuple[socket.socket, ...] = field(default=(), init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        self.link = SocketLink(self.sock)
 
     def digest(self, purpose: bytes) -> bytes:
         """The same at both ends, and known to nobody else."""
