@@ -1,5 +1,6 @@
 """Text from peers and users, made safe to show."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,13 @@ def printable(text: str, limit: int = 200) -> str:
 
 def shown(path: Path) -> str:
     return printable(str(path), 1000)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
 def listed(names: Sequence[str], count: int = 0) -> str:

@@ -89,7 +89,7 @@ class Peers:
     def drop_messages(self, keep):
         pass
 
-    def note_step(self, index, last):
+    def note_step(self, index, count):
         self.node.program.step = index
 
 

@@ -17,7 +17,7 @@ from ringlet._cli.options import Keywords, join_options, json_option
 from ringlet._cli.workload import format_bytes
 from ringlet._diagnosis.findings import format_rate
 from ringlet._diagnosis.status import ClusterStatus, JobStatus, MemberStatus, StatusCollector
-from ringlet._text import printable
+from ringlet._text import duration, printable
 
 TIMEOUT = 3.0
 REFRESH = 1.0
@@ -96,11 +96,17 @@ def _job(job: JobStatus) -> RenderableType:
     else:
         facts = [f"{'elastic' if job.elastic else 'fixed'} group of {count}"]
     if job.step is not None:
-        facts.append(f"step {job.step:,}")
+        facts.append(f"step {job.step:,}" + (f" of {job.steps:,}" if job.steps else ""))
+    if job.loss is not None:
+        facts.append(f"loss {job.loss:.4f}")
     if rate := job.steps_per_second:
         facts.append(
             f"{rate:,.{0 if rate >= 100 else 1}f} steps/s" if rate >= 1 else f"{1 / rate:,.1f} s/step"
         )
+    if job.seconds_left is not None:
+        facts.append(f"{duration(job.seconds_left)} left")
+    if job.activity:
+        facts.append(job.activity)
     state = _text(job.state, _STYLES.get(job.state, ""))
     heading = Text("  ").join([_text(job.name, "bold"), state, _text(", ".join(facts))])
 

@@ -55,6 +55,11 @@ class JobStatus(Struct):
     members: list[MemberStatus]
     ring: list[Hop]
     events: list[Event]
+    steps: int | None = None
+    loss: float | None = None
+    # None while the job is held up.
+    seconds_left: float | None = None
+    activity: str = ""
 
 
 class ClusterStatus(Struct):
@@ -148,7 +153,10 @@ def _job(name: str, answers: Answers, addresses: dict[str, str]) -> JobStatus:
         statuses.append(
             MemberStatus(member.id, member.name, address, member.profile, metrics, load, why, stage)
         )
-    terms = latest.terms
+    terms, course, left = latest.terms, latest.course, None
+    moving = latest.state == "running" and not (course.activity or any(r.waiting_for for r in current))
+    if moving and course.steps and latest.step is not None and latest.steps_per_second:
+        left = max(course.steps - latest.step, 0) / latest.steps_per_second
     return JobStatus(
         name=name,
         state=latest.state,
@@ -161,6 +169,10 @@ def _job(name: str, answers: Answers, addresses: dict[str, str]) -> JobStatus:
         members=statuses,
         ring=_ring(latest) if latest.group else [],
         events=_events(current),
+        steps=course.steps,
+        loss=course.loss,
+        seconds_left=left,
+        activity=course.activity,
     )
 
 

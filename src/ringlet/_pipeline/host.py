@@ -12,6 +12,7 @@ from ringlet._network.transport import speed
 from ringlet._node.loop_thread import start_thread
 from ringlet._pipeline.recovery.courier import Courier
 from ringlet._pipeline.recovery.snapshots import Snapshots
+from ringlet._telemetry.report import Course
 from ringlet._training.loop.loop import Step
 
 # The loop ends when the pipeline is closed.
@@ -50,9 +51,9 @@ class Host:
     def drop_messages(self) -> None:
         self._engine.mailbox.empty(BOX)
 
-    def show(self, holds: str | None, step: int) -> None:
+    def show(self, holds: str | None, step: int, course: Course) -> None:
         """For `ringlet status`."""
-        self._engine.monitor.stage(holds, step)
+        self._engine.monitor.stage(holds, step, course)
 
 
 class Cancelled(Exception):

@@ -12,6 +12,14 @@ from ringlet._pipeline.recovery.replication import Replication
 from ringlet._pipeline.running.attempts import Attempts
 from ringlet._pipeline.running.director import Call, Director, Receiver, Task
 from ringlet._pipeline.stage import Stage
+from ringlet._telemetry.report import Course
+
+_ACTIVITIES = {
+    Task.SAVE: "saving a checkpoint",
+    Task.EVALUATE: "validating",
+    Task.GENERATE: "generating",
+    Task.GATHER: "collecting the result",
+}
 
 
 class Run:
@@ -82,7 +90,7 @@ class Run:
         if self._closed:
             return
         self._closed = True
-        self._host.show(None, len(self.progress.losses))
+        self._host.show(None, len(self.progress.losses), Course())
         try:
             self._attempts.close()
             self._placement.close()
@@ -100,8 +108,20 @@ class Run:
         return result
 
     def _attempt(self, call: Call | None, receiver: Receiver | None = None) -> Any:
+        self._show(call)
         result = self._attempts.run(lambda attempt: self._director.direct(attempt, call, receiver))
-        plan = self._placement.plan or self._placement.coming
-        own = plan and plan.stage_of(self._host.peers.node.id)
-        self._host.show(f"{own.holds} on {own.device}" if own else "", len(self.progress.losses))
+        self._show(None)
         return result
+
+    def _show(self, call: Call | None) -> None:
+        placement, losses, made = self._placement, self.progress.losses, self.progress.version.step
+        if placement.plan is None:
+            activity = "waiting for a machine with more memory" if placement.shortage else "loading layers"
+        elif made < len(losses):
+            activity = f"replaying step {made + 1:,}, to get back to step {len(losses):,}"
+        else:
+            activity = _ACTIVITIES.get(call.task, "") if call else ""
+        plan = placement.plan or placement.coming
+        own = plan and plan.stage_of(self._host.peers.node.id)
+        course = Course(placement.goal or None, losses[-1] if losses else None, activity)
+        self._host.show(f"{own.holds} on {own.device}" if own else "", len(losses), course)

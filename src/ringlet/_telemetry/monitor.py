@@ -18,13 +18,16 @@ from ringlet._node.node import News, Node
 from ringlet._telemetry import queries
 from ringlet._telemetry.advice import Adviser
 from ringlet._telemetry.exporter import Exporter
-from ringlet._telemetry.report import Journal, Report, changes
+from ringlet._telemetry.report import Course, Journal, Report, changes
 from ringlet._telemetry.stats import Stats
 from ringlet._telemetry.trace import Trace
 from ringlet._text import printable
 from ringlet._topology.tracker import TopologyTracker
 
 log = logging.getLogger("ringlet")
+
+# A loop of so many steps is ended by something else than its count.
+NO_END = 10**9
 
 
 @dataclass(frozen=True)
@@ -84,27 +87,33 @@ class Monitor:
         if self._trace:
             self._trace.close()
 
-    def step(self, index: int, *, last: bool) -> None:
-        """The group has completed `index` steps, and unless that was the `last`, begins another."""
+    def step(self, index: int, count: int) -> None:
+        """The group has completed `index` steps, and begins another unless those are all of its `count`."""
         if self._journal.stage is None:
+            self._journal.course = Course(count if count < NO_END else None)
             self._journal.step(index)
         if self._trace:
             now = time.perf_counter()
             if self._step:
                 self._trace.span("steps", "step", self._step[1], now, index=self._step[0])
-            self._step = None if last else (index, now)
+            self._step = None if index >= count else (index, now)
 
     def give_no_advice(self) -> None:
         """For a job that chooses its own compression, and says so when its steps wait for the link."""
         self._adviser.keep_quiet()
 
-    def stage(self, text: str | None, trained: int) -> None:
+    def stage(self, text: str | None, trained: int, course: Course) -> None:
         """Say which part of a model this node holds, or with None that its pipeline is closed.
 
         A pipeline also spends steps of the loop on other work, so its own count is reported in their place.
         """
-        self._journal.stage = text
+        self._journal.stage, self._journal.course = text, course
         self._journal.step(trained)
+
+    def holdup(self) -> str:
+        """What keeps this node from making new steps, as far as is known. Any thread may call it."""
+        with self._node.lock:
+            return self._journal.holdup()
 
     # On the node's thread.
 

@@ -16,6 +16,11 @@ from ringlet._wire import Packed
 MAX_EVENTS = 8
 # The step rate is that of this many steps.
 RATE_STEPS = 50
+_HOLDUPS = {
+    "waiting": "out of the group, and looking for it",
+    "paused": "paused for a machine to join",
+    "recovering": "agreeing on who is left",
+}
 
 
 class Event(Packed, frozen=True):
@@ -29,6 +34,15 @@ class Load(Packed, frozen=True):
 
     wire_share: float = 0.0
     bits_per_second: int = 0
+
+
+class Course(Packed, frozen=True):
+    """What a program has told of its run."""
+
+    steps: int | None = None
+    loss: float | None = None
+    # What it does in place of making new steps, such as "validating".
+    activity: str = ""
 
 
 class Report(Packed, frozen=True):
@@ -53,6 +67,7 @@ class Report(Packed, frozen=True):
     load: Load = Load()
     # The part of a model that it trains, in words.
     stage: str = ""
+    course: Course = Course()
 
 
 class Journal:
@@ -63,6 +78,7 @@ class Journal:
         self._steps: deque[tuple[float, int]] = deque(maxlen=RATE_STEPS)
         self._events: deque[tuple[float, str]] = deque(maxlen=MAX_EVENTS)
         self.stage: str | None = None
+        self.course = Course()
         node.listeners.append(self._note)
 
     def step(self, index: int) -> None:
@@ -95,7 +111,15 @@ class Journal:
             metrics=metrics,
             load=load,
             stage=self.stage or "",
+            course=self.course,
         )
+
+    def holdup(self) -> str:
+        """Under the node's lock."""
+        state = self._state()
+        if late := self._waiting_for([]):
+            return "waiting for " + "; ".join(f"{self._node.name(m)}, which {why}" for m, why in late.items())
+        return _HOLDUPS.get(state, self.course.activity)
 
     def _state(self) -> str:
         if (membership := self._node.membership()) is None:

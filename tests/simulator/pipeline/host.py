@@ -152,7 +152,7 @@ class Host:
         for pipe in self._inbox.values():
             pipe.landed.clear()
 
-    def show(self, holds, step):
+    def show(self, holds, step, course):
         pass
 
     # For the stage.

@@ -201,7 +201,7 @@ class Loop:
 
     def _begin(self, index: int) -> Step | None:
         runner, schedule, over = self._runner, self._schedule, index >= self._schedule.count
-        self._peers.note_step(index, last=over)
+        self._peers.note_step(index, schedule.count)
         self._scope.begin(index, schedule.wishes_before(index + 1, elastic=runner.membership.terms.elastic))
         if over:
             self._over = True

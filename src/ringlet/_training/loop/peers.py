@@ -87,8 +87,8 @@ class LivePeers:
                 f"{error} One of its members is an earlier `join` of this process: close that first."
             ) from None
 
-    def note_step(self, index: int, *, last: bool) -> None:
-        self._engine.monitor.step(index, last=last)
+    def note_step(self, index: int, count: int) -> None:
+        self._engine.monitor.step(index, count)
 
 
 def close_predecessors(name: str) -> None:

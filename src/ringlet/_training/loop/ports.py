@@ -55,7 +55,7 @@ class Peers(Protocol):
     def wait_to_enter(self, condition: Callable[[], object], timeout: float) -> None:
         """Raises `JoinTimeout`, with what stands in the way."""
 
-    def note_step(self, index: int, *, last: bool) -> None: ...
+    def note_step(self, index: int, count: int) -> None: ...
 
 
 class Replica(Protocol):
