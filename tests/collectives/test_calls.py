@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ringlet import _collectives as collectives
-from ringlet._collectives import Workspace, all_reduce, broadcast, communicator, leaves
+from ringlet._collectives import AllReduce, Broadcast, Workspace, communicator, leaves
 from ringlet._dtypes import BFLOAT16
 from tests.collectives.harness import Cluster
 
@@ -17,7 +17,7 @@ X = np.zeros((4, 2), "f4")
 
 
 def reduce(array, op="sum", weight=None, layout=LONE):
-    return all_reduce([array], [array], layout, op, weight)
+    return AllReduce([array], [array], layout, op, weight)
 
 
 @pytest.mark.parametrize(
@@ -28,22 +28,22 @@ def reduce(array, op="sum", weight=None, layout=LONE):
         (TypeError, "not supported for complex64", lambda: reduce(X.astype("c8"), "max")),
         (TypeError, "not supported for float32", lambda: reduce(X, "band")),
         (TypeError, "not supported for datetime", lambda: reduce(np.zeros(2, "M8[s]"))),
-        (TypeError, "references", lambda: collectives.all_gather([X.astype(object)], LONE)),
+        (TypeError, "references", lambda: collectives.AllGather([X.astype(object)], LONE)),
         (TypeError, "a number", lambda: reduce(X, "mean", "1")),
-        (TypeError, "a rank", lambda: broadcast([X], [X], LONE, 0.0)),
-        (TypeError, "uint8", lambda: collectives.all_to_all_bytes([X], [X])),
+        (TypeError, "a rank", lambda: Broadcast([X], [X], LONE, 0.0)),
+        (TypeError, "uint8", lambda: collectives.AllToAllBytes([X], [X])),
         (ValueError, "one of sum", lambda: reduce(X, "avg")),
         (ValueError, "only to op='mean'", lambda: reduce(X, "sum", 1)),
         (ValueError, "finite", lambda: reduce(X, "mean", -1)),
         (ValueError, "finite", lambda: reduce(X, "mean", np.nan)),
         (ValueError, "read-only", lambda: reduce(np.broadcast_to(X, X.shape))),
-        (ValueError, "shape or dtype", lambda: all_reduce([X], [X.T], LONE, "sum")),
-        (ValueError, "a rank", lambda: broadcast([X], [X], LONE, -1)),
-        (ValueError, "from 0 to 1", lambda: broadcast([X], [X], LONE, 2).begin("ab")),
-        (ValueError, "cannot split", lambda: collectives.reduce_scatter([X], LONE, "sum", 3)),
-        (ValueError, "cannot split", lambda: collectives.all_to_all([np.array(1)], LONE, 1)),
-        (ValueError, "the group has 3", lambda: collectives.all_to_all([X], LONE, 2).begin("abc")),
-        (ValueError, "for each rank", lambda: collectives.all_to_all_bytes([X.view("u1")], [])),
+        (ValueError, "shape or dtype", lambda: AllReduce([X], [X.T], LONE, "sum")),
+        (ValueError, "a rank", lambda: Broadcast([X], [X], LONE, -1)),
+        (ValueError, "from 0 to 1", lambda: Broadcast([X], [X], LONE, 2).begin("ab")),
+        (ValueError, "cannot split", lambda: collectives.ReduceScatter([X], LONE, "sum", 3)),
+        (ValueError, "cannot split", lambda: collectives.AllToAll([np.array(1)], LONE, 1)),
+        (ValueError, "the group has 3", lambda: collectives.AllToAll([X], LONE, 2).begin("abc")),
+        (ValueError, "for each rank", lambda: collectives.AllToAllBytes([X.view("u1")], [])),
     ],
 )
 def test_bad_arguments(error, message, call):
@@ -58,12 +58,12 @@ def test_different_calls_have_different_signatures():
         reduce(X, "mean"),
         reduce(X, "mean", 1),
         reduce(X, layout=("['a']",)),
-        *(broadcast([X], [X], LONE, root) for root in (0, 1)),
-        collectives.all_gather([X], LONE),
-        *(collectives.reduce_scatter([X], LONE, op, 2) for op in ("sum", "max")),
-        collectives.all_to_all([X], LONE, 2),
-        collectives.all_to_all_bytes([X.view("u1")], [X]),
-        collectives.barrier(),
+        *(Broadcast([X], [X], LONE, root) for root in (0, 1)),
+        collectives.AllGather([X], LONE),
+        *(collectives.ReduceScatter([X], LONE, op, 2) for op in ("sum", "max")),
+        collectives.AllToAll([X], LONE, 2),
+        collectives.AllToAllBytes([X.view("u1")], [X]),
+        collectives.Barrier(),
     ]
     assert len({operation.signature for operation in operations}) == len(operations)
     assert reduce(np.asfortranarray(X), "mean", 1).signature == reduce(X, "mean", 2).signature
@@ -72,7 +72,7 @@ def test_different_calls_have_different_signatures():
 def test_a_call_describes_itself():
     assert (reduce(X).kind, reduce(X).nbytes) == ("all_reduce", 32)
     assert reduce(X).call == "all_reduce(float32[4, 2], op=sum)"
-    tree = all_reduce([X] * 1000, [X] * 1000, tuple(f"[{index}]" for index in range(1000)), "max")
+    tree = AllReduce([X] * 1000, [X] * 1000, tuple(f"[{index}]" for index in range(1000)), "max")
     assert tree.call == "all_reduce(1000 arrays of 32000 bytes in all, op=max)"
     assert tree.leaves()[7] == "[7]: float32[4, 2]"
 

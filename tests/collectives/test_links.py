@@ -35,7 +35,7 @@ class Scene:
         self.aead = CHACHA if mode == "chacha" else AEGIS
         self.cipher = Cipher(self.aead, b"p" * 32)
         self.array = np.ones(length, "f4")
-        self.operation = collectives.all_reduce([self.array], [self.array], ("",), "sum")
+        self.operation = collectives.AllReduce([self.array], [self.array], ("",), "sum")
         workspace = Workspace()
         workspace.result(128)[:] = PREVIOUS
         self.comm = Communicator(
@@ -253,7 +253,7 @@ def test_keys_change_in_step_on_both_executors(monkeypatch):
     monkeypatch.setattr(records, "record_key", lambda *args: asked.append(args[2]) or record_key(*args))
     with Cluster(2, segment=64) as cluster:
         arrays = [np.arange(160, dtype="f4") for _ in range(2)]
-        cluster.run([collectives.all_reduce([x], [x], ("",), "sum") for x in arrays])
+        cluster.run([collectives.AllReduce([x], [x], ("",), "sum") for x in arrays])
     assert np.array_equal(arrays[0], 2 * np.arange(160))
     assert sorted(asked) == sorted([0, 1, 2, 3] * 4)  # ten records, at each end of each direction
 

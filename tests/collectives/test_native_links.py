@@ -12,7 +12,7 @@ import pytest
 
 from lab import wait_until
 from ringlet import _collectives as collectives
-from ringlet._collectives.compression import Compression, compressed_all_reduce
+from ringlet._collectives.compression import CompressedAllReduce, Compression
 from ringlet._collectives.leaves import scatter
 from ringlet._network import platform
 from ringlet._network.security import records
@@ -49,17 +49,17 @@ def check_collectives(cluster, count):
     inputs = np.random.default_rng(0).integers(-99, 99, (size, count)).astype("f4")
     for length in count, 1, count // 7:
         sums = inputs[:, :length].copy()
-        cluster.run([collectives.all_reduce([row], [row], ("",), "sum") for row in sums])
+        cluster.run([collectives.AllReduce([row], [row], ("",), "sum") for row in sums])
         assert (sums == inputs[:, :length].sum(0)).all()
     means, weights = inputs.copy(), np.arange(size) + 1.0
     cluster.run(
-        [collectives.all_reduce([x], [x], ("",), "mean", w) for x, w in zip(means, weights, strict=True)]
+        [collectives.AllReduce([x], [x], ("",), "mean", w) for x, w in zip(means, weights, strict=True)]
     )
     assert np.allclose(means, np.average(inputs, 0, weights), atol=1e-4)
     rough = inputs.copy()
-    cluster.run([compressed_all_reduce(Compression("int8"), [row], [row], ("",), "sum") for row in rough])
+    cluster.run([CompressedAllReduce(Compression("int8"), [row], [row], ("",), "sum") for row in rough])
     assert np.abs(rough - inputs.sum(0)).max() < size * size / 2
-    gathered = cluster.run([collectives.all_gather([row], ("",)) for row in inputs])
+    gathered = cluster.run([collectives.AllGather([row], ("",)) for row in inputs])
     assert all(np.array_equal(stack, inputs) for [stack] in gathered)
 
 
@@ -72,24 +72,24 @@ def test_collectives_over_shared_memory_and_stripes(machines, paths, encrypt):
 
 def test_what_was_written_to_shared_memory_before_a_hang_up_is_read_and_then_the_link_breaks():
     with NativeCluster("aa") as cluster:
-        first, second = (collectives.barrier() for _ in range(2))
+        first, second = (collectives.Barrier() for _ in range(2))
         waiting = cluster.start(0, first)
         wait_until(lambda: cluster.comms[0].awaited() == 1)
         cluster.start(1, second).result()
         cluster.session(1, 0).sock.close()
         waiting.result()
         with pytest.raises(collectives.LinkBroken, match="rank 1 broke"):
-            cluster.start(0, collectives.barrier()).result()
+            cluster.start(0, collectives.Barrier()).result()
 
 
 def test_small_operations_use_only_the_first_path():
     with NativeCluster("ab", 2) as cluster:
         cluster.session(0, 1).further[0].shutdown(socket.SHUT_RDWR)
         for x in np.ones((8, 2, 10_000), "f4"):
-            cluster.run([collectives.all_reduce([row], [row], ("",), "sum") for row in x])
+            cluster.run([collectives.AllReduce([row], [row], ("",), "sum") for row in x])
             assert (x == 2).all()
         with pytest.raises(collectives.LinkBroken):
-            cluster.run([collectives.all_reduce([row], [row], ("",), "sum") for row in np.ones((2, 50_000))])
+            cluster.run([collectives.AllReduce([row], [row], ("",), "sum") for row in np.ones((2, 50_000))])
 
 
 @pytest.fixture
@@ -128,10 +128,10 @@ def test_a_worker_runs_only_while_a_core_is_spare_and_its_failure_is_raised(many
 
     def start():
         x = np.ones(1 << 20, "f4")
-        return cluster.start(0, collectives.all_reduce([x], [x], ("",), "sum"))
+        return cluster.start(0, collectives.AllReduce([x], [x], ("",), "sum"))
 
     with NativeCluster("ab", segment=4096) as cluster:
-        cluster.run([collectives.barrier() for _ in range(2)])
+        cluster.run([collectives.Barrier() for _ in range(2)])
         others, before, running = sockets(), threads(), start()
         wait_until(lambda: threads() == before + 1)
         # The two threads wake each other on these. macOS would block on a full one, whatever the flags.
@@ -139,7 +139,7 @@ def test_a_worker_runs_only_while_a_core_is_spare_and_its_failure_is_raised(many
         native.use_cores(1)
         wait_until(lambda: threads() == before)
         x = np.ones(1 << 20, "f4")
-        cluster.start(1, collectives.all_reduce([x], [x], ("",), "sum")).result()
+        cluster.start(1, collectives.AllReduce([x], [x], ("",), "sum")).result()
         running.result()
         assert (np.frombuffer(cluster.comms[0].workspace.result(x.nbytes), "f4") == 2).all()
 

@@ -35,7 +35,7 @@ def layout_of(tree):
 def reduce_trees(cluster, trees, op, weights=None):
     weights = weights or [None] * len(trees)
     pairs = zip(trees, weights, strict=True)
-    cluster.run([collectives.all_reduce(tree, tree, layout_of(tree), op, weight) for tree, weight in pairs])
+    cluster.run([collectives.AllReduce(tree, tree, layout_of(tree), op, weight) for tree, weight in pairs])
 
 
 def reduce(cluster, arrays, op, weights=None):
@@ -114,7 +114,7 @@ def test_weighted_means(cluster, length):
     np.testing.assert_allclose(arrays[0], expected, rtol=1e-5)
 
     arrays = values(cluster, length, "f4")
-    operations = [collectives.all_reduce([x], [x], LONE, "mean", 0) for x in arrays]
+    operations = [collectives.AllReduce([x], [x], LONE, "mean", 0) for x in arrays]
     for operation, result in zip(operations, cluster.execute(operations), strict=True):
         with pytest.raises(ValueError, match="weight is 0"):
             operation.deliver(result, cluster.members)
@@ -124,7 +124,7 @@ def test_weighted_means(cluster, length):
 def test_a_tree_of_any_strides_is_untouched_until_delivery(cluster):
     ranks = range(len(cluster.members))
     trees = [awkward_tree(rank) for rank in ranks]
-    operations = [collectives.all_reduce(tree, tree, layout_of(tree), "sum") for tree in trees]
+    operations = [collectives.AllReduce(tree, tree, layout_of(tree), "sum") for tree in trees]
     results = cluster.execute(operations)
     originals = [awkward_tree(rank) for rank in ranks]
     for tree, original, operation in zip(trees, originals, operations, strict=True):
@@ -137,9 +137,7 @@ def test_repeated_sources_and_separate_targets(cluster):
     rows = values(cluster, (1, 50), "i4")
     targets = [np.empty((9, 50), "i4", order="F") for _ in rows]
     sources = [np.broadcast_to(row, (9, 50)) for row in rows]
-    cluster.run(
-        [collectives.all_reduce([s], [t], LONE, "sum") for s, t in zip(sources, targets, strict=True)]
-    )
+    cluster.run([collectives.AllReduce([s], [t], LONE, "sum") for s, t in zip(sources, targets, strict=True)])
     assert np.array_equal(targets[-1], sum(sources))
 
 
@@ -152,19 +150,19 @@ def test_broadcast_and_all_gather_move_any_plain_type(cluster):
     ranks = range(len(cluster.members))
     for root in {0, ranks[-1]}:
         trees = [odd_tree(rank) for rank in ranks]
-        cluster.run([collectives.broadcast(tree, tree, layout_of(tree), root) for tree in trees])
+        cluster.run([collectives.Broadcast(tree, tree, layout_of(tree), root) for tree in trees])
         assert all(all(map(np.array_equal, tree, odd_tree(root))) for tree in trees)
     trees = [odd_tree(rank) for rank in ranks]
-    for stacks in cluster.run([collectives.all_gather(tree, layout_of(tree)) for tree in trees]):
+    for stacks in cluster.run([collectives.AllGather(tree, layout_of(tree)) for tree in trees]):
         assert all(map(np.array_equal, stacks, map(np.stack, zip(*trees, strict=True))))
     empty = np.empty((0, 2))
-    cluster.run([collectives.broadcast([empty], [empty], LONE, 0) for _ in ranks])
-    assert cluster.run([collectives.all_gather([empty], LONE) for _ in ranks])[0][0].shape == (
+    cluster.run([collectives.Broadcast([empty], [empty], LONE, 0) for _ in ranks])
+    assert cluster.run([collectives.AllGather([empty], LONE) for _ in ranks])[0][0].shape == (
         len(ranks),
         0,
         2,
     )
-    cluster.run([collectives.barrier() for _ in ranks])
+    cluster.run([collectives.Barrier() for _ in ranks])
 
 
 def test_results_that_differ_by_rank(cluster):
@@ -172,14 +170,14 @@ def test_results_that_differ_by_rank(cluster):
     shapes = [((size, 3), "i1"), ((2 * size, 131), "f4"), ((0,), "f4"), ((size,), "f8")]
     leaves = [[x[::-1] for x in values(cluster, shape, dtype)] for shape, dtype in shapes]
     trees = list(zip(*leaves, strict=True))
-    reduced = cluster.run([collectives.reduce_scatter(tree, layout_of(tree), "sum", size) for tree in trees])
-    traded = cluster.run([collectives.all_to_all(tree, layout_of(tree), size) for tree in trees])
+    reduced = cluster.run([collectives.ReduceScatter(tree, layout_of(tree), "sum", size) for tree in trees])
+    traded = cluster.run([collectives.AllToAll(tree, layout_of(tree), size) for tree in trees])
     for rank in range(size):
         for index, leaf in enumerate(leaves):
             parts = [np.split(array, size)[rank] for array in leaf]
             assert np.array_equal(reduced[rank][index], sum(parts))
             assert np.array_equal(traded[rank][index], np.concatenate(parts))
-    means = cluster.run([collectives.reduce_scatter([x], LONE, "mean", size) for x in leaves[1]])
+    means = cluster.run([collectives.ReduceScatter([x], LONE, "mean", size) for x in leaves[1]])
     np.testing.assert_allclose(np.concatenate([mean for (mean,) in means]), np.mean(leaves[1], axis=0))
 
 
@@ -189,7 +187,7 @@ def test_reduce_gives_the_root_alone_the_result(cluster, op, independent):
     for root in range(size):
         out = np.empty(700, "f4")
         cluster.run(
-            [collectives.reduce(x, out if r == root else None, op, root, size) for r, x in enumerate(arrays)]
+            [collectives.Reduce(x, out if r == root else None, op, root, size) for r, x in enumerate(arrays)]
         )
         np.testing.assert_allclose(out, independent(arrays, axis=0), rtol=1e-6)
 
@@ -202,7 +200,7 @@ def test_blocks_can_be_traded_in_place(cluster):
     size = len(cluster.members)
     before = np.arange(size * size * 3, dtype="u1").reshape(size, size, 3)
     after = before.copy()
-    cluster.run([collectives.all_to_all_bytes(list(rows), list(rows)) for rows in after])
+    cluster.run([collectives.AllToAllBytes(list(rows), list(rows)) for rows in after])
     assert np.array_equal(after, before.transpose(1, 0, 2))
 
 
@@ -212,11 +210,11 @@ def test_uneven_blocks(cluster):
     sizes = rng.choice([0, 1, 700], (len(ranks), len(ranks)))
     blocks = [[rng.integers(0, 256, nbytes, "u1") for nbytes in row] for row in sizes]
     received = [empty_bytes(sizes[:, rank]) for rank in ranks]
-    cluster.run([collectives.all_to_all_bytes(blocks[rank], received[rank]) for rank in ranks])
+    cluster.run([collectives.AllToAllBytes(blocks[rank], received[rank]) for rank in ranks])
     assert all(np.array_equal(received[to][by], blocks[by][to]) for to in ranks for by in ranks)
 
     sizes[-1, 0] += 1
-    operations = [collectives.all_to_all_bytes(blocks[rank], empty_bytes(sizes[:, rank])) for rank in ranks]
+    operations = [collectives.AllToAllBytes(blocks[rank], empty_bytes(sizes[:, rank])) for rank in ranks]
     for operation in operations:
         operation.begin(cluster.members)
     for operation, result in zip(operations, cluster.execute(operations), strict=True):
@@ -240,7 +238,7 @@ def test_a_large_broadcast(in_place):
     with Cluster(3) as cluster:
         arrays = values(cluster, 600_001, "f4")
         expected, outs = arrays[1].copy(), arrays if in_place else [np.empty_like(x) for x in arrays]
-        cluster.run([collectives.broadcast([x], [out], LONE, 1) for x, out in zip(arrays, outs, strict=True)])
+        cluster.run([collectives.Broadcast([x], [out], LONE, 1) for x, out in zip(arrays, outs, strict=True)])
         assert all(np.array_equal(out, expected) for out in outs)
 
 
@@ -255,15 +253,15 @@ def test_operations_after_a_member_has_gone():
 
     with Cluster(2, members=after) as cluster:
         out = np.empty(3)
-        rerun(lambda x: collectives.broadcast([x], [out], LONE, 2))
+        rerun(lambda x: collectives.Broadcast([x], [out], LONE, 2))
         assert out.tolist() == [2, 2, 2]
-        rerun(lambda x: collectives.all_reduce([x], [out], LONE, "mean"))
+        rerun(lambda x: collectives.AllReduce([x], [out], LONE, "mean"))
         assert out.tolist() == [1.5, 1.5, 1.5]
         for make in (
-            lambda x: collectives.broadcast([x], [x], LONE, 0),
-            lambda x: collectives.reduce_scatter([x], LONE, "sum", 3),
-            lambda x: collectives.all_to_all([x], LONE, 3),
-            lambda x: collectives.all_to_all_bytes([x.view("u1")] * 3, empty_bytes([24] * 3)),
+            lambda x: collectives.Broadcast([x], [x], LONE, 0),
+            lambda x: collectives.ReduceScatter([x], LONE, "sum", 3),
+            lambda x: collectives.AllToAll([x], LONE, 3),
+            lambda x: collectives.AllToAllBytes([x.view("u1")] * 3, empty_bytes([24] * 3)),
         ):
             with pytest.raises(Missing) as raised:
                 rerun(make)
@@ -272,7 +270,7 @@ def test_operations_after_a_member_has_gone():
 
 def test_blocks_follow_members_whose_ranks_have_changed():
     with Cluster(2, members=["b", "a"]) as cluster:
-        operations = [collectives.all_to_all([np.array(x)], LONE, 2) for x in (["ba", "bb"], ["aa", "ab"])]
+        operations = [collectives.AllToAll([np.array(x)], LONE, 2) for x in (["ba", "bb"], ["aa", "ab"])]
         for operation in operations:
             operation.begin(["a", "b"])
         result = cluster.execute(operations)[0]

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from ringlet._collectives.compression import Compression, compressed_all_reduce
+from ringlet._collectives.compression import CompressedAllReduce, Compression
 from ringlet._dtypes import BFLOAT16
 
 METHODS = {"bf16": {}, "fp16": {}, "int8": {}, "topk": {"ratio": 0.25}, "powersgd": {"rank": 4}}
@@ -18,7 +18,7 @@ def operation(compression, tree, op="sum", weight=None):
     """In place, on an array or a list of them."""
     leaves = tree if isinstance(tree, list) else [tree]
     layout = tuple(f"[{index}]" for index in range(len(leaves))) if leaves is tree else ("",)
-    return compressed_all_reduce(compression, leaves, leaves, layout, op, weight)
+    return CompressedAllReduce(compression, leaves, leaves, layout, op, weight)
 
 
 def reduce_in_place(cluster, compressions, trees, op="sum", weights=None):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ringlet import _kernels
-from ringlet._collectives import SignatureDiffers, all_reduce
+from ringlet._collectives import AllReduce, SignatureDiffers
 from ringlet._collectives.compression import Compression
 from ringlet._dtypes import BFLOAT16
 from ringlet._kernels import twin
@@ -202,7 +202,7 @@ def test_the_wire_carries_the_small_form(method, options, saving):
     inputs = gradients(0, 2, (512, 512))
     with Cluster(2) as cluster, Cluster(2) as plain:
         reduce(cluster, [Compression(method, **options) for _ in range(2)], inputs)
-        plain.run([all_reduce([x], [x], ("",), "sum") for x in inputs])
+        plain.run([AllReduce([x], [x], ("",), "sum") for x in inputs])
         assert plain.comms[0].sent(1) >= saving * cluster.comms[0].sent(1) > 0
 
 
@@ -211,7 +211,7 @@ def test_different_settings_are_different_calls():
     others = [Compression("topk", ratio=0.2500001), Compression("powersgd", rank=3)]
     compressions = [*(fresh(method, 1)[0] for method in METHODS), *others]
     calls = [operation(c, x, *rest) for c in compressions for rest in (["sum"], ["mean"], ["mean", 1])]
-    calls.append(all_reduce([x], [x], ("",), "sum"))
+    calls.append(AllReduce([x], [x], ("",), "sum"))
     assert len({call.signature for call in calls}) == len({call.call for call in calls}) == len(calls)
     for first, second in itertools.combinations(METHODS, 2):
         with Cluster(2) as cluster, pytest.raises(SignatureDiffers):

@@ -18,7 +18,7 @@ from ringlet import _collectives as collectives
 from ringlet._collectives import plan, ring, signatures
 from ringlet._collectives.all_reduce import DOUBLING_LIMIT, EXCHANGE_LIMIT
 from ringlet._collectives.calls import describe
-from ringlet._collectives.compression import Compression, compressed_all_reduce, top_k
+from ringlet._collectives.compression import CompressedAllReduce, Compression, top_k
 from ringlet._dtypes import BFLOAT16
 from ringlet._network.security.records import HEADER, SNUG_PAYLOAD
 from ringlet._network.shared_memory import SEGMENT_BYTES
@@ -113,7 +113,7 @@ def _records(sent):
 def _sum(nbytes, op="sum", dtype=np.float32, weighted=False):
     def call(rank):
         x = [values(rank, nbytes // np.dtype(dtype).itemsize, dtype)]
-        return collectives.all_reduce(x, x, ("",), op, rank + 1.0 if weighted else None)
+        return collectives.AllReduce(x, x, ("",), op, rank + 1.0 if weighted else None)
 
     return call
 
@@ -139,7 +139,7 @@ def _all_reduces():
         for dtype in ("float16", "float32"):
             yield f"mean of {nbytes} bytes of {dtype}", traffic(3, _sum(nbytes, "mean", dtype))
         yield f"weighted mean of {nbytes} bytes", traffic(3, _sum(nbytes, "mean", weighted=True))
-    yield "all_reduce of a tree", traffic(3, lambda rank: collectives.all_reduce(*_tree(rank), "sum"))
+    yield "all_reduce of a tree", traffic(3, lambda rank: collectives.AllReduce(*_tree(rank), "sum"))
 
 
 def _other_collectives():
@@ -148,24 +148,22 @@ def _other_collectives():
 
     def uneven(rank):
         blocks = [np.full(rank + 2 * peer, rank, np.uint8) for peer in range(3)]
-        return collectives.all_to_all_bytes(
-            blocks, [np.empty(peer + 2 * rank, np.uint8) for peer in range(3)]
-        )
+        return collectives.AllToAllBytes(blocks, [np.empty(peer + 2 * rank, np.uint8) for peer in range(3)])
 
     calls = {
-        "barrier": lambda rank: collectives.barrier(),
-        "broadcast": lambda rank: collectives.broadcast(*_tree(rank), 0),
-        "all_gather": lambda rank: collectives.all_gather(one(rank), ("",)),
-        "reduce_scatter": lambda rank: collectives.reduce_scatter(one(rank), ("",), "sum", 3),
-        "reduce": lambda rank: collectives.reduce(*one(rank), None, "sum", 1, 3),
-        "all_to_all": lambda rank: collectives.all_to_all(one(rank), ("",), 3),
+        "barrier": lambda rank: collectives.Barrier(),
+        "broadcast": lambda rank: collectives.Broadcast(*_tree(rank), 0),
+        "all_gather": lambda rank: collectives.AllGather(one(rank), ("",)),
+        "reduce_scatter": lambda rank: collectives.ReduceScatter(one(rank), ("",), "sum", 3),
+        "reduce": lambda rank: collectives.Reduce(*one(rank), None, "sum", 1, 3),
+        "all_to_all": lambda rank: collectives.AllToAll(one(rank), ("",), 3),
         "uneven all_to_all": uneven,
     }
     for name, call in calls.items():
         yield name, traffic(3, call)
     for nbytes in (1024 * KIB - 4, 1024 * KIB):
         arrays = [[values(rank, nbytes // 4)] for rank in range(3)]
-        calls = [collectives.broadcast(x, x, ("",), 0) for x in arrays]
+        calls = [collectives.Broadcast(x, x, ("",), 0) for x in arrays]
         yield f"broadcast of {nbytes} bytes", traffic(3, calls.__getitem__)
 
 
@@ -176,7 +174,7 @@ def _compressed():
         held = [Compression(method) for _ in range(3)]
 
         def call(rank, held=held):
-            return compressed_all_reduce(held[rank], *_tree(rank), "sum")
+            return CompressedAllReduce(held[rank], *_tree(rank), "sum")
 
         with mock.patch.object(np.random, "default_rng", lambda seed: guesses):
             yield f"{method}, twice", traffic(3, call, call, exact=method != "powersgd")

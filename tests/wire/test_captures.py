@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from ringlet._collectives import LinkBroken, all_reduce
+from ringlet._collectives import AllReduce, LinkBroken
 from ringlet._collectives.plan import SEGMENT, Place
 from ringlet._membership import messages as membership
 from ringlet._wire import Count, Packed
@@ -55,4 +55,4 @@ def test_records_state_their_length_so_another_segment_size_gives_no_result():
     arrays = [[np.ones(SEGMENT // 2, np.float32)] for _ in range(2)]
     with Cluster(2) as cluster, pytest.raises(LinkBroken, match="wrong length"):
         cluster.comms[1].place = Place(1, (0, 1), SEGMENT // 2)
-        cluster.run([all_reduce(x, x, ("",), "sum") for x in arrays])
+        cluster.run([AllReduce(x, x, ("",), "sum") for x in arrays])

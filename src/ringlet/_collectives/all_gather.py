@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ringlet._collectives.barrier import meet
-from ringlet._collectives.calls import Call, Layout, describe, specs_of
+from ringlet._collectives.calls import Layout, describe, specs_of
 from ringlet._collectives.communicator import Communicator
 from ringlet._collectives.leaves import scatter
 from ringlet._collectives.operation import Operation
@@ -35,9 +35,14 @@ def circulate(plan: Builder, nbytes: int) -> None:
                 plan.receive(predecessor, out + start, stop - start)
 
 
-class _AllGather(Operation):
-    def __init__(self, call: Call, sources: Sequence[Array], into: Sequence[Array] | None) -> None:
-        super().__init__(call)
+class AllGather(Operation):
+    """`deliver` returns a new array for each leaf, with the contributors along a new first axis.
+
+    With `into`, it fills those arrays instead, with each rank's sources in turn.
+    """
+
+    def __init__(self, sources: Sequence[Array], layout: Layout, into: Sequence[Array] | None = None) -> None:
+        super().__init__(describe("all_gather", layout, specs_of(sources)))
         self._sources, self._into = sources, into
 
     def run(self, comm: Communicator) -> int:
@@ -50,11 +55,3 @@ class _AllGather(Operation):
         stacks = [np.empty((len(contributors), *source.shape), source.dtype) for source in self._sources]
         scatter(result, [stack[rank, ...] for rank in range(len(contributors)) for stack in stacks])
         return stacks
-
-
-def all_gather(sources: Sequence[Array], layout: Layout, into: Sequence[Array] | None = None) -> Operation:
-    """`deliver` returns a new array for each leaf, with the contributors along a new first axis.
-
-    With `into`, it fills those arrays instead, with each rank's sources in turn.
-    """
-    return _AllGather(describe("all_gather", layout, specs_of(sources)), sources, into)

@@ -70,48 +70,6 @@ def share_weights(comm: Communicator, weight: float) -> list[float]:
     return [weight / largest for weight in weights]
 
 
-class _AllReduce(Operation):
-    def __init__(
-        self, call: Call, form: Reduction, sources: Sequence[Array], targets: Sequence[Array]
-    ) -> None:
-        Operation.__init__(self, call)
-        self._form = form
-        self._sources = sources
-        self._targets = targets
-
-    def run(self, comm: Communicator) -> int:
-        if self.nbytes > DOUBLING_LIMIT:
-            settle_ring(comm, self.nbytes)
-        return comm.run(comm.plan(reduce_everywhere, self._form), self._sources)
-
-    def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
-        scatter(result, self._targets)
-
-
-class _WeightedMean(_AllReduce):
-    """Its result is empty if the weights add up to zero, and otherwise never is."""
-
-    weight: float
-
-    def run(self, comm: Communicator) -> int:
-        weights = share_weights(comm, self.weight)
-        if not any(weights):
-            return 0
-        sources = self._sources
-        if not self.weight:  # zero times NaN is NaN
-            sources = [np.broadcast_to(np.zeros((), source.dtype), source.shape) for source in sources]
-        if not self.nbytes:
-            comm.workspace.result(1)[0] = 0
-            return 1
-        settle_ring(comm, self.nbytes)
-        return comm.run(comm.plan(reduce_everywhere, self._form), sources, weights=weights)
-
-    def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
-        if not result:
-            raise ValueError(f"{self.call}: every member's weight is 0, so there is no mean")
-        scatter(result, self._targets)
-
-
 @lru_cache(CACHED_CALLS)
 def _prepare(
     layout: Layout, specs: tuple[Spec, ...], op: str, weighted: bool
@@ -120,24 +78,45 @@ def _prepare(
     return call, *arrange(specs, op, weighted)
 
 
-def all_reduce(
-    sources: Sequence[Array],
-    targets: Sequence[Array],
-    layout: Layout,
-    op: str,
-    weight: SupportsFloat | None = None,
-) -> Operation:
-    """`deliver` fills `targets`, or raises ValueError if all weights are 0."""
-    call, form, order = _prepare(layout, specs_of(sources), op, weight is not None)
-    check_targets(call, sources, targets)
-    summands = sources
-    if order:
-        sources, targets = [sources[leaf] for leaf in order], [targets[leaf] for leaf in order]
-    if weight is None:
-        plain = _AllReduce(call, form, sources, targets)
-        plain.summands = summands
-        return plain
-    mean = _WeightedMean(call, form, sources, targets)
-    mean.weight = check_weight(weight, op)
-    mean.summands = summands if mean.weight else ()
-    return mean
+class AllReduce(Operation):
+    """`deliver` fills `targets`, or raises ValueError if all weights are 0.
+
+    The result of a weighted mean is empty if the weights add up to zero, and otherwise never is.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Array],
+        targets: Sequence[Array],
+        layout: Layout,
+        op: str,
+        weight: SupportsFloat | None = None,
+    ) -> None:
+        call, self._form, order = _prepare(layout, specs_of(sources), op, weight is not None)
+        check_targets(call, sources, targets)
+        Operation.__init__(self, call)
+        self._weight = None if weight is None else check_weight(weight, op)
+        self.summands = () if self._weight == 0 else sources
+        if order:
+            sources, targets = [sources[leaf] for leaf in order], [targets[leaf] for leaf in order]
+        self._sources, self._targets = sources, targets
+
+    def run(self, comm: Communicator) -> int:
+        sources, weights = self._sources, None
+        if self._weight is not None:
+            weights = share_weights(comm, self._weight)
+            if not any(weights):
+                return 0
+            if not self._weight:  # zero times NaN is NaN
+                sources = [np.broadcast_to(np.zeros((), source.dtype), source.shape) for source in sources]
+            if not self.nbytes:
+                comm.workspace.result(1)[0] = 0
+                return 1
+        if weights or self.nbytes > DOUBLING_LIMIT:
+            settle_ring(comm, self.nbytes)
+        return comm.run(comm.plan(reduce_everywhere, self._form), sources, weights=weights)
+
+    def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
+        if self._weight is not None and not result:
+            raise ValueError(f"{self.call}: every member's weight is 0, so there is no mean")
+        scatter(result, self._targets)

@@ -54,7 +54,9 @@ def pairwise(plan: Builder, sending: Sizes, receiving: Sizes) -> None:
     meet(plan)
 
 
-class _AllToAll(PersonalOperation):
+class AllToAll(PersonalOperation):
+    """`deliver` returns new arrays whose rth part came from rank r, or raises `Missing`."""
+
     def __init__(self, sources: Sequence[Array], layout: Layout, size: int) -> None:
         call = describe("all_to_all", layout, specs_of(sources))
         super().__init__(call, size)
@@ -73,7 +75,9 @@ class _AllToAll(PersonalOperation):
         return self._outputs
 
 
-class _AllToAllBytes(PersonalOperation):
+class AllToAllBytes(PersonalOperation):
+    """`deliver` fills a target from each rank. It raises `Missing`, or `MismatchError` if sizes disagree."""
+
     def __init__(self, blocks: Sequence[Array], targets: Sequence[Array]) -> None:
         if any(block.dtype != np.uint8 for block in blocks):
             raise TypeError("the blocks of an uneven all_to_all must be arrays of uint8")
@@ -116,13 +120,3 @@ class _AllToAllBytes(PersonalOperation):
             raise MismatchError(self._disagreement)
         scatter(self._own[0].data, [self._own[1]])
         scatter(*self._received)
-
-
-def all_to_all(sources: Sequence[Array], layout: Layout, size: int) -> PersonalOperation:
-    """`deliver` returns new arrays whose rth part came from rank r, or raises `Missing`."""
-    return _AllToAll(sources, layout, size)
-
-
-def all_to_all_bytes(blocks: Sequence[Array], targets: Sequence[Array]) -> PersonalOperation:
-    """`deliver` fills a target from each rank. It raises `Missing`, or `MismatchError` if sizes disagree."""
-    return _AllToAllBytes(blocks, targets)

@@ -35,13 +35,12 @@ def _overlay(plan: Builder, nbytes: int) -> None:
     doubling(plan, Reduction((Section(0, nbytes, np.dtype(np.uint8)),), "bor"), extra(0))
 
 
-class _Barrier(Operation):
+class Barrier(Operation):
+    def __init__(self) -> None:
+        super().__init__(describe("barrier", (), ()))
+
     def run(self, comm: Communicator) -> int:
         return comm.run(comm.plan(meet))
 
     def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
         pass
-
-
-def barrier() -> Operation:
-    return _Barrier(describe("barrier", (), ()))

@@ -13,7 +13,7 @@ import operator
 from collections.abc import Sequence
 
 from ringlet._collectives.barrier import meet
-from ringlet._collectives.calls import Call, Layout, check_targets, describe, specs_of
+from ringlet._collectives.calls import Layout, check_targets, describe, specs_of
 from ringlet._collectives.communicator import Communicator
 from ringlet._collectives.errors import Missing
 from ringlet._collectives.leaves import scatter
@@ -42,9 +42,18 @@ def confirmed_chain(plan: Builder, nbytes: int, root: int, root_keeps: bool) -> 
     meet(plan)
 
 
-class _Broadcast(Operation):
-    def __init__(self, call: Call, sources: Sequence[Array], targets: Sequence[Array], root: int) -> None:
-        super().__init__(call)
+class Broadcast(Operation):
+    """`deliver` fills `targets`, or raises `Missing` if the root went before any member had finished."""
+
+    def __init__(self, sources: Sequence[Array], targets: Sequence[Array], layout: Layout, root: int) -> None:
+        try:
+            root = operator.index(root)
+        except TypeError:
+            raise TypeError(f"root must be a rank, not {type(root).__name__}") from None
+        if root < 0:
+            raise ValueError(f"root must be a rank, not {root}")
+        super().__init__(describe("broadcast", layout, specs_of(sources), root=root))
+        check_targets(self._call, sources, targets)
         self._sources = sources
         self._targets = targets
         self._root_rank = root
@@ -76,16 +85,3 @@ class _Broadcast(Operation):
             raise Missing([self._root])
         if not (self._is_root and self._in_place):
             scatter(result if self._values is None else self._values, self._targets)
-
-
-def broadcast(sources: Sequence[Array], targets: Sequence[Array], layout: Layout, root: int) -> Operation:
-    """`deliver` fills `targets`, or raises `Missing` if the root went before any member had finished."""
-    try:
-        root = operator.index(root)
-    except TypeError:
-        raise TypeError(f"root must be a rank, not {type(root).__name__}") from None
-    if root < 0:
-        raise ValueError(f"root must be a rank, not {root}")
-    call = describe("broadcast", layout, specs_of(sources), root=root)
-    check_targets(call, sources, targets)
-    return _Broadcast(call, sources, targets, root)

@@ -36,7 +36,9 @@ def reduce_along(plan: Builder, form: Reduction, root: int) -> None:
     meet(plan)
 
 
-class _Reduce(PersonalOperation):
+class Reduce(PersonalOperation):
+    """`deliver` fills `target`, which only the root has, or raises `Missing` if the members have changed."""
+
     def __init__(self, source: Array, target: Array | None, op: str, root: int, size: int) -> None:
         specs = specs_of([source])
         super().__init__(describe("reduce", ("",), specs, op=op, root=root), size)
@@ -51,8 +53,3 @@ class _Reduce(PersonalOperation):
     def _output(self) -> None:
         if self._target is not None:
             scatter(self._reduced, [self._target])
-
-
-def reduce(source: Array, target: Array | None, op: str, root: int, size: int) -> PersonalOperation:
-    """`deliver` fills `target`, which only the root has, or raises `Missing` if the members have changed."""
-    return _Reduce(source, target, op, root, size)

@@ -40,7 +40,9 @@ def reduce_chunks(plan: Builder, chunk: Reduction) -> None:
     meet(plan)
 
 
-class _ReduceScatter(PersonalOperation):
+class ReduceScatter(PersonalOperation):
+    """`deliver` returns this rank's chunk of each leaf, or raises `Missing` if the members have changed."""
+
     def __init__(self, sources: Sequence[Array], layout: Layout, op: str, size: int) -> None:
         call = describe("reduce_scatter", layout, specs_of(sources), op=op)
         super().__init__(call, size)
@@ -61,8 +63,3 @@ class _ReduceScatter(PersonalOperation):
             outputs[leaf] = self._buffer[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
             start += like.nbytes
         return outputs
-
-
-def reduce_scatter(sources: Sequence[Array], layout: Layout, op: str, size: int) -> PersonalOperation:
-    """`deliver` returns this rank's chunk of each leaf, or raises `Missing` if the members have changed."""
-    return _ReduceScatter(sources, layout, op, size)

@@ -7,7 +7,7 @@ from typing import SupportsFloat, TypeVar
 from ringlet import _collectives
 from ringlet._arrays import Tree, flatten
 from ringlet._collectives import Operation
-from ringlet._collectives.compression import Compression, compressed_all_reduce
+from ringlet._collectives.compression import CompressedAllReduce, Compression
 from ringlet._group.dispatcher import Dispatcher, Refit
 from ringlet._group.future import Future
 from ringlet._group.point_to_point import Transfer
@@ -81,48 +81,48 @@ class Collectives:
 
     def broadcast(self, x: T, root: int = 0) -> T:
         """Give every member the `x` of rank `root`, in place. Raises `PeerLost` if the root is lost first."""
-        result: T = self._dispatcher.run(*_prepare(x, True, _collectives.broadcast, root))
+        result: T = self._dispatcher.run(*_prepare(x, True, _collectives.Broadcast, root))
         return result
 
     def broadcast_async(self, x: T, root: int = 0) -> Future[T]:
-        return self._dispatcher.submit(*_prepare(x, True, _collectives.broadcast, root))
+        return self._dispatcher.submit(*_prepare(x, True, _collectives.Broadcast, root))
 
     def all_gather(self, x: T) -> T:
         """Every member's `x`, stacked on a new first axis in rank order."""
-        result: T = self._dispatcher.run(*_prepare(x, False, _collectives.all_gather))
+        result: T = self._dispatcher.run(*_prepare(x, False, _collectives.AllGather))
         return result
 
     def all_gather_async(self, x: T) -> Future[T]:
-        return self._dispatcher.submit(*_prepare(x, False, _collectives.all_gather))
+        return self._dispatcher.submit(*_prepare(x, False, _collectives.AllGather))
 
     def barrier(self) -> None:
         """Return once every member has called it."""
-        self._dispatcher.run(_collectives.barrier())
+        self._dispatcher.run(_collectives.Barrier())
 
     def barrier_async(self) -> Future[None]:
-        return self._dispatcher.submit(_collectives.barrier())
+        return self._dispatcher.submit(_collectives.Barrier())
 
     def reduce_scatter(self, x: T, op: str = "sum") -> T:
         """Cut `x` into `size` equal parts on its first axis, and return the reduction of part `rank`.
 
         Raises `PeerLost` on all members if one is lost, in an elastic group too.
         """
-        result: T = self._dispatcher.run(*self._split(x, _collectives.reduce_scatter, op))
+        result: T = self._dispatcher.run(*self._split(x, _collectives.ReduceScatter, op))
         return result
 
     def reduce_scatter_async(self, x: T, op: str = "sum") -> Future[T]:
-        return self._dispatcher.submit(*self._split(x, _collectives.reduce_scatter, op))
+        return self._dispatcher.submit(*self._split(x, _collectives.ReduceScatter, op))
 
     def all_to_all(self, x: T) -> T:
         """Cut `x` into `size` equal parts on its first axis, and send part r to rank r.
 
         Returns the parts received, in rank order. Raises `PeerLost` on all members if one is lost.
         """
-        result: T = self._dispatcher.run(*self._split(x, _collectives.all_to_all))
+        result: T = self._dispatcher.run(*self._split(x, _collectives.AllToAll))
         return result
 
     def all_to_all_async(self, x: T) -> Future[T]:
-        return self._dispatcher.submit(*self._split(x, _collectives.all_to_all))
+        return self._dispatcher.submit(*self._split(x, _collectives.AllToAll))
 
     def send(self, x: object, dst: int, *, tag: int = 0) -> None:
         """Send `x` to rank `dst`, and return once that process has it. Raises `PeerLost` if it is lost.
@@ -174,8 +174,8 @@ def prepare_all_reduce(
     tree = flatten(x, write=True)
     try:  # Not through `_prepare`, as a small all-reduce feels every Python call.
         if compression is None:
-            return _collectives.all_reduce(tree.sources, tree.targets, tree.layout, op, weight), tree
-        return compressed_all_reduce(compression, tree.sources, tree.targets, tree.layout, op, weight), tree
+            return _collectives.AllReduce(tree.sources, tree.targets, tree.layout, op, weight), tree
+        return CompressedAllReduce(compression, tree.sources, tree.targets, tree.layout, op, weight), tree
     except BaseException:
         tree.release()
         raise

@@ -14,6 +14,6 @@ member that leaves takes its residual with it, and a newcomer starts from zero.
 The repairable result is the small form. Every member decodes the same bytes with the same arithmetic.
 """
 
-from ringlet._collectives.compression.operation import Compression, compressed_all_reduce, refuse_auto
+from ringlet._collectives.compression.operation import CompressedAllReduce, Compression, refuse_auto
 
-__all__ = ["Compression", "compressed_all_reduce", "refuse_auto"]
+__all__ = ["CompressedAllReduce", "Compression", "refuse_auto"]

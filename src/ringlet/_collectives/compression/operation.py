@@ -196,19 +196,34 @@ def _sort(layout: Layout, specs: tuple[Spec, ...], op: str, **arguments: Any) ->
     return _Sorted(call, op == "mean", lossy, tuple(specs[leaf] for leaf in lossy), tuple(exact), form)
 
 
-@dataclass(eq=False)
-class _CompressedAllReduce(Operation):
-    _compression: Compression
-    _sorted: _Sorted
-    _sources: Sequence[Array]
-    _targets: Sequence[Array]
-    _weight: float | None
-    _compressor: Compressor | None = None
+class CompressedAllReduce(Operation):
+    """Like `AllReduce`. This, or else `begin`, raises ValueError if `compression` serves other arrays."""
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        compression: Compression,
+        sources: Sequence[Array],
+        targets: Sequence[Array],
+        layout: Layout,
+        op: str,
+        weight: SupportsFloat | None = None,
+    ) -> None:
+        if not isinstance(compression, Compression):
+            refuse_auto(compression)
+            raise TypeError(
+                f"compression must be a ringlet.Compression, not {type(compression).__name__}: make one, "
+                "such as Compression('int8'), and pass it at every step"
+            )
+        self._weight = None if weight is None else check_weight(weight, op)
+        method = {"compression": compression.method, **compression._parameters()}
+        self._sorted = _sort(layout, specs_of(sources), op, **method, weighted=weight is not None)
         super().__init__(self._sorted.call)
-        self.method = self._compression.method
-        self.summands = () if self._weight == 0 else self._sources
+        check_targets(self._call, sources, targets)
+        compression._check_serves(self._call.leaves)
+        self.method = compression.method
+        self.summands = () if self._weight == 0 else sources
+        self._compression, self._sources, self._targets = compression, sources, targets
+        self._compressor: Compressor | None = None
 
     def begin(self, members: Sequence[str]) -> None:
         # Only now have the operations that were queued earlier left their feedback.
@@ -265,27 +280,3 @@ class _CompressedAllReduce(Operation):
                     target[...] = output
         scatter(exact, [self._targets[leaf] for leaf in self._sorted.exact])
         return finite
-
-
-def compressed_all_reduce(
-    compression: Compression,
-    sources: Sequence[Array],
-    targets: Sequence[Array],
-    layout: Layout,
-    op: str,
-    weight: SupportsFloat | None = None,
-) -> Operation:
-    """Like `all_reduce`. This, or else `begin`, raises ValueError if `compression` serves other arrays."""
-    if not isinstance(compression, Compression):
-        refuse_auto(compression)
-        raise TypeError(
-            f"compression must be a ringlet.Compression, not {type(compression).__name__}: make one, such as "
-            "Compression('int8'), and pass it at every step"
-        )
-    if weight is not None:
-        weight = check_weight(weight, op)
-    method = {"compression": compression.method, **compression._parameters()}
-    leaves = _sort(layout, specs_of(sources), op, **method, weighted=weight is not None)
-    check_targets(leaves.call, sources, targets)
-    compression._check_serves(leaves.call.leaves)
-    return _CompressedAllReduce(compression, leaves, sources, targets, weight)

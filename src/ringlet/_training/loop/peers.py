@@ -56,13 +56,13 @@ class LivePeers:
             self.node.set_schema(schema)
 
     def barrier(self) -> None:
-        self._dispatcher.run(_collectives.barrier())
+        self._dispatcher.run(_collectives.Barrier())
 
     def all_gather(self, payload: bytes) -> dict[str, bytes]:
         framed, width = len(payload).to_bytes(8, "little") + payload, ROW_BYTES
         while True:
             own = np.frombuffer(framed[:width].ljust(width), np.uint8)
-            (rows,) = self._dispatcher.run(_collectives.all_gather([own], ("",)))
+            (rows,) = self._dispatcher.run(_collectives.AllGather([own], ("",)))
             ends = [8 + int.from_bytes(row[:8].tobytes(), "little") for row in rows]
             if max(ends) <= width:
                 members = self._dispatcher.runner("steps").members

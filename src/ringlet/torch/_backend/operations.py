@@ -22,13 +22,13 @@ _NOTHING = np.empty(0, np.uint8)
 
 def all_reduce(run: Run, sources: Arrays, targets: Arrays, op: str) -> None:
     flat = _flat(targets)
-    run(_collectives.all_reduce(flat if sources is targets else _flat(sources), flat, _layout(flat), op))
+    run(_collectives.AllReduce(flat if sources is targets else _flat(sources), flat, _layout(flat), op))
     _write_back(targets, flat)
 
 
 def reduce(run: Run, sources: Arrays, targets: Arrays, op: str, root: int, size: int) -> None:
     """Only the root has a target."""
-    run(_collectives.reduce(sources[0].reshape(-1), targets[0] if targets else None, op, root, size))
+    run(_collectives.Reduce(sources[0].reshape(-1), targets[0] if targets else None, op, root, size))
 
 
 def reduce_scatter_uneven(run: Run, sources: Arrays, targets: Arrays, op: str, rank: int) -> None:
@@ -40,27 +40,27 @@ def reduce_scatter_uneven(run: Run, sources: Arrays, targets: Arrays, op: str, r
 
 def broadcast(run: Run, sources: Arrays, targets: Arrays, root: int) -> None:
     flat = _flat(targets)
-    run(_collectives.broadcast(flat, flat, _layout(flat), root))
+    run(_collectives.Broadcast(flat, flat, _layout(flat), root))
     _write_back(targets, flat)
 
 
 def barrier(run: Run, sources: Arrays, targets: Arrays) -> None:
-    run(_collectives.barrier())
+    run(_collectives.Barrier())
 
 
 def all_gather(run: Run, sources: Arrays, targets: Arrays) -> None:
-    run(_collectives.all_gather(_flat(sources), _layout(sources), into=targets))
+    run(_collectives.AllGather(_flat(sources), _layout(sources), into=targets))
 
 
 def all_gather_each(run: Run, sources: Arrays, targets: Arrays) -> None:
     """Each target takes every rank's source of the same index."""
-    stacks = run(_collectives.all_gather(_flat(sources), _layout(sources)))
+    stacks = run(_collectives.AllGather(_flat(sources), _layout(sources)))
     _fill(targets, stacks)
 
 
 def reduce_scatter(run: Run, sources: Arrays, targets: Arrays, op: str, size: int) -> None:
     flat = _flat(sources)
-    _fill(targets, run(_collectives.reduce_scatter(flat, _layout(flat), op, size)))
+    _fill(targets, run(_collectives.ReduceScatter(flat, _layout(flat), op, size)))
 
 
 def reduce_scatter_list(run: Run, sources: Arrays, targets: Arrays, op: str) -> None:
@@ -78,22 +78,22 @@ def trade(
         blocks[rank] = _bytes(source)
     for rank, target in zip(origins, targets, strict=True):
         places[rank] = target
-    run(_collectives.all_to_all_bytes(blocks, places))
+    run(_collectives.AllToAllBytes(blocks, places))
 
 
 def trade_rows(run: Run, sources: Arrays, targets: Arrays, sent: list[int], received: list[int]) -> None:
     """Cut the one source and the one target into these numbers of rows, a part for each rank."""
     (source,), (target,) = sources, targets
     row = source.nbytes // (len(source) or 1)
-    run(_collectives.all_to_all_bytes(_cut(_bytes(source), [row * n for n in sent]), _cut(target, received)))
+    run(_collectives.AllToAllBytes(_cut(_bytes(source), [row * n for n in sent]), _cut(target, received)))
 
 
 def gather_ragged(run: Run, array: Array) -> Arrays:
     """Every rank's array, where they differ in the length of the first axis."""
-    (lengths,) = run(_collectives.all_gather([np.array(len(array), np.int64)], ("",)))
+    (lengths,) = run(_collectives.AllGather([np.array(len(array), np.int64)], ("",)))
     padded = np.zeros((lengths.max(), *array.shape[1:]), array.dtype)
     padded[: len(array)] = array
-    (stack,) = run(_collectives.all_gather([padded], ("",)))
+    (stack,) = run(_collectives.AllGather([padded], ("",)))
     return [rows[:length] for rows, length in zip(stack, lengths, strict=True)]
 
 
