@@ -21,6 +21,7 @@ FAULTS = {
 }
 # How a process may end. A `RingletError` says that the machines that are left cannot hold the model.
 ENDINGS = {"finished", "crashed", "KeyboardInterrupt", "QuorumLost", "JoinTimeout", "Evicted", "RingletError"}
+ENDINGS.add("DoesNotFit")
 
 
 def conclude(home):
