@@ -21,7 +21,7 @@ MAX_LENGTH = 1024
 
 Split = Literal["auto", "data", "pipeline"]
 Method = Literal["auto", "bf16", "int8"]
-Dtype = Literal["float32", "bfloat16"]
+Dtype = Literal["float32", "bfloat16", "float16"]
 Digest = Annotated[str, Meta(pattern=r"^([0-9a-f]{64})?\Z")]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Amount = Annotated[float, Meta(ge=0)]
@@ -83,7 +83,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     #: Whether a linear map within a router of experts gets an adapter. A new run's do not.
     lora_routers: Annotated[bool, Option(Role.INPUT)] = True
     split: Annotated[Split, Option(Role.ADJUSTABLE, "How machines share the work. [auto]")] = "auto"
-    dtype: Annotated[Dtype, Option(Role.IDENTITY, "Of frozen weights and arithmetic.")] = "float32"
+    dtype: Annotated[Dtype, Option(Role.IDENTITY, "Of frozen weights. float32 is exact. [as stored]")] = (
+        "float32"
+    )
     compression: Annotated[Method | None, Option(Role.ADJUSTABLE, "Send less on a slow link. [none]")] = None
 
     @classmethod

@@ -15,7 +15,7 @@ import torch
 
 import ringlet
 from lab import listen, report
-from ringlet.torch._stage.model import digest_of
+from ringlet.torch._stage.units import digest_of
 from tests.pipeline import jobs, modules
 from tests.training.dictated import dictate
 

@@ -111,8 +111,8 @@ def test_a_step_that_is_not_finite_is_not_applied(tmp_path):
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_a_pass_can_be_ended_between_two_layers(direction):
-    from ringlet.torch._stage.model import Pass
     from ringlet.torch._stage.sequence import ModuleSequence
+    from ringlet.torch._stage.units import Pass
 
     layers = [nn.Linear(8, 8) for _ in range(4)]
     model = ModuleSequence(layers, None, torch.float32, torch.device("cpu"))
@@ -153,7 +153,7 @@ def test_the_program_keeps_its_modules_and_its_random_state():
         ({"lora_rank": 4}, "for a language model"),
         ({"lr": float("nan")}, "lr must be a finite number"),
         ({"split": "both"}, "split must be"),
-        ({"dtype": torch.float16}, "dtype must be"),
+        ({"dtype": torch.int8}, "dtype must be"),
         ({"memory": "8GB"}, "memory, in bytes"),
         ({"device": "meta"}, "device must be"),
     ],

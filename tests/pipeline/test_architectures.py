@@ -89,8 +89,8 @@ def test_bfloat16_stays_close_to_a_plain_loop(tmp_path, lora_rank):
 @pytest.mark.parametrize("kind", ["gemma3_text", "gpt2", "gemma4_text"])
 def test_recomputing_and_small_chunks_change_no_loss(tmp_path, monkeypatch, kind):
     from ringlet.torch._stage import schedule
-    from ringlet.torch._stage.hf import language_model
-    from ringlet.torch._stage.model import Pass
+    from ringlet.torch._stage.hf import head
+    from ringlet.torch._stage.units import Pass
 
     def losses():
         with ringlet.join(size=1) as group, jobs.pipeline(group, folder, lora_rank=4) as pipe:
@@ -98,11 +98,9 @@ def test_recomputing_and_small_chunks_change_no_loss(tmp_path, monkeypatch, kind
 
     folder = jobs.save_model(tmp_path, kind, resid_pdrop=0.2, attention_dropout=0.2, **OTHERS.get(kind, {}))
     plain = losses()
-    monkeypatch.setattr(
-        schedule, "Pass", lambda *args, **named: Pass(*args, **named)._replace(recompute=True)
-    )
-    monkeypatch.setattr(language_model, "CHUNK_BYTES", 0)
-    monkeypatch.setattr(language_model, "LEAST_CHUNK", 2)
+    monkeypatch.setattr(schedule, "Pass", lambda *args, **named: Pass(*args, **named)._replace(recompute=3))
+    monkeypatch.setattr(head, "CHUNK", {})
+    monkeypatch.setattr(head, "LEAST_ROWS", 2)
     assert losses() == pytest.approx(plain, abs=1e-5)
 
 
@@ -187,7 +185,7 @@ def test_a_checkpoint_that_names_the_weights_by_their_first_bytes_resumes(group,
     config = model / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"_num_labels": 1}))
     folder = shutil.copytree(FIXTURES / "pipeline-language-v1", tmp_path / "run")
-    with jobs.pipeline(group, model, lora_rank=1, checkpoint=folder) as pipe:
+    with jobs.pipeline(group, model, lora_rank=1, dtype=torch.float32, checkpoint=folder) as pipe:
         assert [report.loss for report in pipe.train(4)] == pytest.approx([6.165581, 5.915267], abs=1e-5)
 
     # Today's checkpoints notice a change anywhere in a tensor.

@@ -15,8 +15,7 @@ from ringlet.torch._stage.encoding import decode, encode  # noqa: E402
 @pytest.mark.parametrize("shape", [(2, 9, 576), (3, 512), (700, 5), (1,), ()])
 def test_each_form_rounds_as_torch_would(shape):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    value, requires_grad = decode(encode(x, "bf16"))
-    assert requires_grad and torch.equal(value, x.bfloat16().float())
+    assert torch.equal(decode(encode(x, "bf16")), x.bfloat16().float())
 
     rows = x.detach().view(-1, shape[-1] if shape and shape[-1] >= 64 else x.numel())
     blocks = []
@@ -24,14 +23,14 @@ def test_each_form_rounds_as_torch_would(shape):
         third = torch.nn.functional.pad(block.abs(), (0, 2)).sort(descending=True).values[:, 2:3]
         rounded = (block / (third / 127)).round() * (third / 127)
         blocks.append(torch.where(block.abs() > third, block.bfloat16().float(), rounded))
-    torch.testing.assert_close(decode(encode(x, "int8"))[0], torch.cat(blocks, 1).view(shape))
+    torch.testing.assert_close(decode(encode(x, "int8")), torch.cat(blocks, 1).view(shape))
 
 
 def test_huge_values_harm_no_other_token_and_two_harm_nothing():
     x = torch.randn(64, 576, generator=torch.Generator().manual_seed(0))
     x[0, -3:], x[1, :2] = 2.0**15, -(2.0**15)
     message = encode(x, "int8")
-    assert (decode(message)[0] - x)[1:].abs().max() < 0.02
+    assert (decode(message) - x)[1:].abs().max() < 0.02
     assert x.nbytes / message.nbytes > 3.75
 
 
@@ -43,7 +42,7 @@ def test_what_cannot_be_rounded_arrives_as_it_was():
         (torch.empty(0, 300), "int8"),
         (torch.tensor([torch.inf, -torch.inf, torch.nan, 0]), "int8"),
     ):
-        torch.testing.assert_close(decode(encode(x, form))[0], x, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(decode(encode(x, form)), x, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_damaged_message_is_named():

@@ -95,7 +95,7 @@ def test_layers_move_only_if_the_steps_to_come_make_up_for_the_pause():
 
 def test_activations_are_recomputed_only_where_they_would_not_fit():
     chosen = plan(machine("a", gigabytes=9, kept=0.5), machine("b", kept=0.5))
-    assert {stage.name: stage.recompute for stage in chosen.stages}["b"] is False
+    assert {stage.name: stage.recompute for stage in chosen.stages}["b"] == 0
     (stage,) = plan(machine("a", gigabytes=16, kept=0.5)).stages
     assert stage.recompute and stage.memory <= stage.limit
 

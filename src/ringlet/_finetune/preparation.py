@@ -17,12 +17,9 @@ from ringlet._membership.view import Terms
 from ringlet._models import files
 from ringlet._models.folder import naming
 from ringlet._models.origin import Origin
-from ringlet._models.tensors import Tensor, model_digest
-from ringlet._recipe import FULL_LR, LORA_LR, MAX_LENGTH, Dtype, Recipe
+from ringlet._models.tensors import model_digest, stored_dtype
+from ringlet._recipe import FULL_LR, LORA_LR, MAX_LENGTH, Recipe
 from ringlet.torch._stage.hf import self_check
-
-# A smaller model trains in float32, which is quicker on most processors and gives the same loss on any split.
-BFLOAT16_FROM = 10**9
 
 
 def prepare(
@@ -68,7 +65,7 @@ def prepare(
     }
     defaults = {
         "lr": LORA_LR if recipe.lora_rank else FULL_LR,
-        "dtype": _dtype(tensors),
+        "dtype": stored_dtype(tensors),
         "lora_routers": False,
     }
     recipe = replace(recipe, **defaults | chosen | found)
@@ -101,6 +98,3 @@ def _check_vocabulary(dataset: Dataset, config: Any) -> None:
         )
 
 
-def _dtype(tensors: list[Tensor]) -> Dtype:
-    stored_so = sum(math.prod(tensor.shape) for tensor in tensors if tensor.dtype == "BF16")
-    return "bfloat16" if stored_so >= BFLOAT16_FROM else "float32"

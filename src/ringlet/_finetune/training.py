@@ -20,7 +20,7 @@ from ringlet._finetune.weights import JobWeights
 from ringlet._models import files
 from ringlet._network.security.home import home
 from ringlet._recipe import Resources
-from ringlet.torch._pipeline import RecipePipeline
+from ringlet.torch._pipeline import Listener, RecipePipeline
 from ringlet.torch._stage.feed import Feed
 
 VALIDATIONS = 10
@@ -47,9 +47,8 @@ class Training:
         self.reporter.say("Measuring this machine for the plan...")
         feed = Feed(self._batches, self._batches.validation, recipe.lr, self._batches.largest)
         resources = replace(resources, checkpoint=self.output.checkpoints if self.output else None)
-        with RecipePipeline(
-            self.group, self.weights, feed, recipe, resources, self.reporter.plan, self.reporter.compression
-        ) as self._pipeline:
+        listener = Listener(self.reporter.plan, self.reporter.compression, self.reporter.say)
+        with RecipePipeline(self.group, self.weights, feed, recipe, resources, listener) as self._pipeline:
             self._finish(*self._train(newcomer))
 
     def _train(self, newcomer: bool) -> tuple[str | None, str | None]:

@@ -2,13 +2,13 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
-from ringlet._safetensors import ITEM_SIZES, read_header
+from ringlet._safetensors import DTYPES, ITEM_SIZES, read_header
 from ringlet._transfer import Entry
 from ringlet._wire import Count, Packed
 
@@ -49,3 +49,9 @@ def model_digest(tensors: Iterable[Tensor], config: bytes = b"") -> str:
     """The same wherever the model lies, and however its tensors are spread over files."""
     contents = [config, [(t.name, t.dtype, t.shape, t.digest) for t in tensors]]
     return hashlib.sha256(msgspec.msgpack.encode(contents)).hexdigest()
+
+
+def stored_dtype(tensors: Sequence[Tensor]) -> str:
+    """torch's name for the type that the weights are kept in, which is float32 unless they have 16 bits."""
+    largest = max(tensors, key=lambda tensor: tensor.nbytes, default=None)
+    return DTYPES[largest.dtype] if largest and largest.dtype in ("BF16", "F16") else "float32"

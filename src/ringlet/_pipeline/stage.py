@@ -20,7 +20,9 @@ class Part(Packed, frozen=True):
     loss: float
     squared_norm: float
     seconds: float
+    #: What this member has run.
     micro_batches: Count
+    own_tokens: Count = 0
 
 
 class Shard(Protocol):

@@ -1,9 +1,10 @@
 """The public class."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from ringlet._api import Group
 from ringlet._group.collectives import dispatcher_of
 from ringlet._pipeline.host import Host
-from ringlet._pipeline.planning.estimate import Machine, Work
+from ringlet._pipeline.planning.estimate import Cost, Machine, Tokens, Work
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.progress import Report
 from ringlet._pipeline.recovery.snapshots import Snapshots
@@ -20,13 +21,27 @@ from ringlet._recipe import Recipe, Resources
 from ringlet._settings import whole
 from ringlet.torch._stage import arguments, devices
 from ringlet.torch._stage.feed import Feed, digest_of_all
+from ringlet.torch._stage.hf import costs
 from ringlet.torch._stage.hf.language_model import LanguageModel
+from ringlet.torch._stage.hf.self_check import verified_layout
+from ringlet.torch._stage.model import Objective
 from ringlet.torch._stage.objectives import Loss
 from ringlet.torch._stage.optimizer import AdamW
 from ringlet.torch._stage.shard import TorchShard
 from ringlet.torch._stage.sharing import Sharing
 from ringlet.torch._stage.stage import TorchStage
-from ringlet.torch._stage.weights import Weights
+from ringlet.torch._stage.units import MicroBatch
+from ringlet.torch._stage.weights import Weights, of_language_model
+
+log = logging.getLogger("ringlet")
+
+
+class Listener(NamedTuple):
+    """Whom a pipeline tells of each plan, of what `compression="auto"` chooses, and of what else it does."""
+
+    plan: Callable[[Plan], object]
+    compression: Callable[[str], object] | None = None
+    say: Callable[[str], object] = log.info
 
 
 class RecipePipeline:
@@ -39,39 +54,38 @@ class RecipePipeline:
         feed: Feed,
         recipe: Recipe,
         resources: Resources,
-        on_plan: Callable[[Plan], object],
-        on_choice: Callable[[str], object] | None = None,
+        listener: Listener,
         modules: tuple[Loss | None, str | os.PathLike[str] | None] = (None, None),
     ) -> None:
-        """`on_choice` is told what `compression="auto"` chooses. `modules` has their loss and weights."""
+        """`modules` has the loss and the weights of a sequence of modules."""
         self._feed, place, engine = feed, devices.choose(resources.device), dispatcher_of(group).engine
         with devices.private_random_state(place):
             self._model, objective = arguments.model(model, *modules, recipe, place)
         model, first = self._model, feed.step(self._model, 0)
-        largest = max(first, key=lambda batch: batch.inputs.numel())
-        largest = largest if feed.example is None else model.prepare(feed.example)
         data = {"batches": digest_of_all(first), "validation": digest_of_all(feed.held_out(model))}
         identity = recipe.facts() | model.identity | data | {"lr": f"{feed.rate(0):.6g}"}
         host = Host(group, Snapshots(resources.checkpoint, model.identity, model.former))
 
         limit = resources.memory or devices.usable(place)
         with model.running(training=True):
-            costs = tuple(model.measure(largest, limit - devices.used(place), objective))
+            measured, tokens = self._measure(objective, first, limit - devices.used(place))
         devices.release(place)
+        paths = model.paths if isinstance(model, LanguageModel) else ""
         name = engine.node.member(engine.node.id).name
-        own = Machine(engine.node.id, name, str(place), devices.used(place), limit, costs)
+        own = Machine(
+            engine.node.id, name, str(place), devices.used(place), limit, tuple(measured), None, paths
+        )
 
         shard, bits = (
             TorchShard(model, AdamW(recipe.weight_decay)),
-            torch.finfo(getattr(torch, recipe.dtype)).bits,
+            8 * (model.activations or getattr(torch, recipe.dtype)).itemsize,
         )
-        work = Work(
-            [*map(shard.size, model.units)], model.tied, len(first), recipe.split, recipe.compression, bits
-        )
-        sharing = Sharing(group, model, shard, work, [cost.output for cost in costs])
-        sharing.chooser.on_choice = on_choice
-        self._stage = TorchStage(recipe, feed, model, objective, shard, sharing, engine.mailbox)
-        self._run = Run(host, self._stage, own, work, identity, resources.checkpoint_every, on_plan)
+        sizes = [shard.size(unit) for unit in model.units]
+        work = Work(sizes, model.tied, len(first), recipe.split, recipe.compression, bits, tokens)
+        sharing = Sharing(group, model, shard, work, [cost.output for cost in measured])
+        sharing.chooser.on_choice = listener.compression
+        self._stage = TorchStage(recipe, feed, model, objective, shard, sharing, engine.mailbox, listener.say)
+        self._run = Run(host, self._stage, own, work, identity, resources.checkpoint_every, listener.plan)
 
     def __enter__(self) -> Self:
         return self
@@ -115,7 +129,8 @@ class RecipePipeline:
         Steps that are replayed after a loss are not reported again. A machine that has missed steps gets
         the report of the latest.
         """
-        return self._run.train(whole("count", count, least=0))
+        self._stage.goal = whole("count", count, least=0)
+        return self._run.train(self._stage.goal)
 
     def evaluate(self) -> float | None:
         """The mean loss over `validation`."""
@@ -142,6 +157,15 @@ class RecipePipeline:
         """Save this machine's units to its checkpoint folder, and free them. The group stays open."""
         self._run.close()
 
+    def _measure(
+        self, objective: Objective, first: list[MicroBatch], room: int
+    ) -> tuple[list[Cost], Tokens | None]:
+        model: Any = self._model
+        largest = first if self._feed.example is None else [model.prepare(self._feed.example)]
+        if isinstance(model, LanguageModel):
+            return costs.measure(model, first, largest, room)
+        return model.measure(max(largest, key=lambda batch: batch.inputs.numel()), room, objective), None
+
 
 class Pipeline(RecipePipeline):
     """Trains a model with AdamW on the members of a group, none of which need hold all of it.
@@ -167,7 +191,8 @@ class Pipeline(RecipePipeline):
         lr: A number, or a function of the step's index.
         max_grad_norm: None turns clipping off.
         seed: Seeds the adapters and dropout.
-        dtype: Of the arithmetic, and of a language model's frozen weights: float32 or bfloat16.
+        dtype: Of a language model's frozen weights, by default as stored. With float32 the arithmetic is
+            exact, and with bfloat16 or float16 each machine takes its fastest.
         split: "data" gives each machine the whole model and a share of the micro-batches, and "pipeline" a
             share of the layers. "auto" takes the first where the model fits and the links allow.
         compression: "bf16" or "int8" sends a step's activations and their gradients so, or in data
@@ -197,7 +222,7 @@ class Pipeline(RecipePipeline):
         weight_decay: float = 0.0,
         max_grad_norm: float | None = 1.0,
         seed: int = 0,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
         split: Literal["auto", "data", "pipeline"] = "auto",
         compression: Literal["auto", "bf16", "int8"] | None = None,
         device: torch.device | str | None = None,
@@ -208,13 +233,15 @@ class Pipeline(RecipePipeline):
     ) -> None:
         if not isinstance(group, Group):
             raise TypeError(f"group must be what ringlet.join returns, not a {type(group).__name__}.")
+        if isinstance(model, str | os.PathLike):
+            model = of_language_model(model, verified_layout)
         recipe = Recipe.of(
             lora_rank=lora_rank,
             lora_routers=False,
             weight_decay=weight_decay,
             max_grad_norm=max_grad_norm,
             seed=seed,
-            dtype=str(dtype).removeprefix("torch."),
+            dtype=str(dtype or getattr(model, "dtype", torch.float32)).removeprefix("torch."),
             split=split,
             compression=compression,
         )
@@ -223,5 +250,5 @@ class Pipeline(RecipePipeline):
         feed = Feed(batches, validation, lr, example)
         resources = Resources(None if device is None else str(device), memory, checkpoint, every)
         super().__init__(
-            group, model, feed, recipe, resources, on_plan or (lambda _: None), None, (loss, weights)
+            group, model, feed, recipe, resources, Listener(on_plan or (lambda _: None)), (loss, weights)
         )

@@ -18,7 +18,7 @@ BUFFER_BYTES = 24 << 20
 
 
 class Cost(Packed, frozen=True):
-    """For one micro-batch."""
+    """For one micro-batch, or for one token where the planner chooses the micro-batches' size."""
 
     #: Forward and backward together, and forward alone.
     seconds: float = 0.0
@@ -29,6 +29,13 @@ class Cost(Packed, frozen=True):
     output: Count = 0
     #: Bytes that are needed only while the unit runs.
     scratch: Count = 0
+    #: Seconds that a micro-batch takes on top of its tokens', such as the host's for launching kernels.
+    overhead: float = 0.0
+
+    def of(self, usual: float, most: int) -> "Cost":
+        """A micro-batch's, from a token's. It has the `usual` number of tokens, and memory for the `most`."""
+        seconds = self.overhead + usual * self.seconds, self.overhead / 2 + usual * self.forward_seconds
+        return Cost(*seconds, most * self.kept, most * self.output, self.scratch)
 
 
 class Machine(Packed, frozen=True):
@@ -43,6 +50,8 @@ class Machine(Packed, frozen=True):
     costs: tuple[Cost, ...]
     #: Its real steps' time over that which `costs` predict, if it has made enough of them.
     pace: float | None = None
+    #: The fast paths that it has proved, in words.
+    paths: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,18 @@ class Size:
 
 
 @dataclass(frozen=True)
+class Tokens:
+    """A usual step, of a model whose examples can be packed anew."""
+
+    count: int
+    examples: int
+    #: Of any step.
+    longest: int
+    #: The sizes of a micro-batch to choose from.
+    capacities: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Work:
     units: Sequence[Size]
     tied: bool
@@ -68,6 +89,8 @@ class Work:
     compression: str | None = None
     #: Of an activation, uncompressed.
     bits: int = 32
+    #: None if the program's micro-batches are run as they are.
+    tokens: Tokens | None = None
 
     def share_sent(self, bits: int) -> float:
         """What compression leaves of values that have `bits`. "auto" is planned as int8."""
@@ -79,17 +102,18 @@ class Options:
     """A machine at one place in a pipeline. Each table is indexed by a range's start and stop."""
 
     memory: Table
-    recompute: npt.NDArray[np.bool_]
+    #: How many of the range's units, from its start, run again for the backward pass.
+    recompute: npt.NDArray[np.int64]
     seconds: Table
     forward_seconds: Table
 
 
 def options(machine: Machine, work: Work, later_stages: int, alone: bool) -> Options:
-    """Activations are recomputed only where they would not fit otherwise."""
+    """Only as many units are recomputed as memory demands."""
     costs, held = machine.costs, in_flight(later_stages, work.micro_batches)
     kept, outputs = [cost.kept for cost in costs], [cost.output for cost in costs]
     fixed = machine.base + BUFFER_BYTES + _sums([unit.resident_bytes for unit in work.units])
-    scratch = _maxima([cost.scratch for cost in costs])
+    scratch = _maxima([cost.scratch + cost.kept // 2 for cost in costs])  # with the activations' gradients
     if work.tied and not later_stages and not alone:
         fixed += work.units[0].resident_bytes
         scratch = np.maximum(scratch, costs[0].scratch)
@@ -98,12 +122,16 @@ def options(machine: Machine, work: Work, later_stages: int, alone: bool) -> Opt
         fixed += (4 if work.compression == "auto" else 2) * _sums([u.trained_bytes for u in work.units])
     messages = 0 if alone else 4 * held * _maxima(outputs)
     plain = fixed + scratch + FRAGMENTATION * (held * _sums(kept) + messages)
-    lean = fixed + scratch + FRAGMENTATION * (held * _sums(outputs) + _maxima(kept) + messages)
-    recompute = (plain > machine.limit) & (lean < plain)
+    # A recomputed unit keeps only its input, but for the one that is running.
+    spared = np.cumsum([0.0, *(FRAGMENTATION * held * max(cost.kept - cost.output, 0) for cost in costs)])
+    running, (starts, stops) = FRAGMENTATION * _maxima(kept), np.indices(plain.shape)
+    until = np.minimum(np.searchsorted(spared, spared[starts] + plain + running - machine.limit), stops)
+    lean = plain + running - (spared[until] - spared[starts])
+    until = np.where((plain > machine.limit) & (lean < plain), until, starts)
     pace = machine.pace or 1.0
     forward = pace * _sums([cost.forward_seconds for cost in costs])
-    seconds = pace * _sums([cost.seconds for cost in costs]) + recompute * forward
-    return Options(np.where(recompute, lean, plain), recompute, seconds, forward)
+    seconds = pace * _sums([cost.seconds for cost in costs]) + forward[starts, until]
+    return Options(np.where(until > starts, lean, plain), until - starts, seconds, forward)
 
 
 def pipeline_seconds(

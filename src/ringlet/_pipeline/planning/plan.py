@@ -21,14 +21,21 @@ class Assignment(Packed, frozen=True):
     #: The bytes that its process is expected to reach, and may use.
     memory: Count
     limit: Count
-    #: Whether it keeps only each layer's input, and runs the layer again for the backward pass.
-    recompute: bool
+    #: How many of its first units keep only their input, and run again for the backward pass.
+    recompute: Count
     #: What a micro-batch is expected to take on it.
     seconds: float
+    #: The fast paths that it takes, in words.
+    paths: str = ""
 
     @property
     def layers(self) -> range:
         return range(self.first_layer, self.first_layer + self.layer_count)
+
+    @property
+    def recomputed(self) -> str:
+        count = min(self.recompute - (self.start == 0), self.layer_count)
+        return "" if count < 1 else ", recomputed" if count == self.layer_count else f", {count} recomputed"
 
     @property
     def units(self) -> list[int]:
@@ -45,6 +52,10 @@ class Plan(Packed, frozen=True):
     stages: tuple[Assignment, ...]
     #: What a step is expected to take.
     seconds: float
+    #: In a usual step.
+    micro_batches: Count = 1
+    #: The tokens that examples are packed up to. With 0 the program's micro-batches are run as they are.
+    capacity: Count = 0
 
     @property
     def working(self) -> tuple[Assignment, ...]:
@@ -61,14 +72,16 @@ class Plan(Packed, frozen=True):
             (
                 printable(stage.name),
                 printable(stage.device),
-                printable(stage.holds) + ", recomputed" * stage.recompute,
+                printable(stage.holds) + stage.recomputed,
                 f"{size_in_words(stage.memory)} of {size_in_words(stage.limit)}",
+                printable(stage.paths),
             )
             for stage in self.stages
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([printable(self.reason, 1000), *lines])
+        packed = f" A micro-batch has up to {self.capacity:,} tokens." if self.capacity else ""
+        return "\n".join([printable(self.reason, 1000) + packed, *lines])
 
 
 def in_flight(later_stages: int, micro_batches: int) -> int:

@@ -17,7 +17,7 @@ from ringlet._pipeline.recovery import inventory
 from ringlet._pipeline.recovery.inventory import Inventory
 from ringlet._pipeline.recovery.replication import Replication
 from ringlet._pipeline.running.attempts import Attempt, AttemptFailed, Unanimous
-from ringlet._pipeline.stage import Shard
+from ringlet._pipeline.stage import Part, Shard
 from ringlet._text import printable
 
 log = logging.getLogger("ringlet")
@@ -173,25 +173,29 @@ class Placement:
             raise AttemptFailed
         self.plan, self.coming, self._tag, self._failures = plan, None, tag, 0
         self.progress = replace(self.progress, plan=plan)
-        self._paces.restart()
+        self._paces.begin()
 
-    def note_step(self, attempt: Attempt, spent: Mapping[str, float], shares: Mapping[str, int]) -> None:
-        """Plan anew if the members' speeds have turned out otherwise. `shares` counts their micro-batches."""
+    def note_step(self, attempt: Attempt, parts: Mapping[str, Part]) -> None:
+        """Plan anew if the members' speeds have turned out otherwise."""
         plan, predicted = self.plan, {}
         if plan is None or self.coming or len(attempt.members) == 1:
             return
         for stage in plan.working:
-            costs = [self._inventories[stage.member].machine.costs[unit] for unit in stage.units]
-            each = sum(cost.seconds + stage.recompute * cost.forward_seconds for cost in costs)
-            predicted[stage.member] = shares[stage.member] * each
-        if not self._paces.add(spent, predicted):
+            part, costs = parts[stage.member], self._inventories[stage.member].machine.costs
+            usual = part.own_tokens / max(part.micro_batches, 1) if plan.capacity else 1
+            costs = tuple(cost.of(usual, 0) for cost in costs)
+            again = sum(cost.forward_seconds for cost in costs[stage.start :][: stage.recompute])
+            predicted[stage.member] = part.micro_batches * (
+                sum(costs[u].seconds for u in stage.units) + again
+            )
+        if not (gain := self._paces.add({member: part.seconds for member, part in parts.items()}, predicted)):
             return
 
         def improve() -> Plan | None:
             # A program may train in several calls, so at least as many steps are expected as it has made.
             made = self.progress.version.step
             return self._planner(self._paces.latest).improve(
-                plan, self._work.split, max(self.goal - made, made)
+                plan, self._work.split, max(self.goal - made, made), gain
             )
 
         if better := attempt.share(attempt.members[0], improve, Plan | None):
@@ -240,7 +244,11 @@ class Placement:
 
     def _announce(self, plan: Plan) -> None:
         def layout(plan: Plan) -> object:
-            return plan.split, [(stage.member, stage.units, stage.recompute) for stage in plan.stages]
+            return (
+                plan.split,
+                plan.capacity,
+                [(stage.member, stage.units, stage.recompute) for stage in plan.stages],
+            )
 
         previous, self.coming, self.announced = self.announced, plan, plan
         if previous is None or layout(previous) != layout(plan):

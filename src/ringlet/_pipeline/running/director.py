@@ -170,8 +170,7 @@ class Director:
             progress.losses.append(loss)
             progress = replace(progress, position=(version.step, 0), report=report)
         placement.progress = replace(progress, version=version)
-        spent = {member: part.seconds for member, part in parts.items()}
-        placement.note_step(attempt, spent, {member: part.micro_batches for member, part in parts.items()})
+        placement.note_step(attempt, parts)
 
     def _train(self, attempt: Attempt, plan: Plan, version: Version) -> tuple[float, float, dict[str, Part]]:
         """Make the weights of `version`. Returns the loss, the gradient's norm and the members' parts."""

@@ -1,6 +1,5 @@
 """Checking what a program gives a pipeline."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,22 +11,21 @@ from ringlet._recipe import Recipe
 from ringlet.torch._stage.hf import self_check
 from ringlet.torch._stage.hf.language_model import LanguageModel
 from ringlet.torch._stage.model import Model, Objective
-from ringlet.torch._stage.objectives import MeanLoss, NextToken
+from ringlet.torch._stage.objectives import MeanLoss, next_token
 from ringlet.torch._stage.sequence import ModuleSequence
-from ringlet.torch._stage.weights import Weights, of_language_model, of_modules
+from ringlet.torch._stage.weights import Weights, of_modules
 
 
 def model(
     given: Any, loss: Any, weights: Any, recipe: Recipe, device: torch.device
 ) -> tuple[Model, Objective]:
     dtype = getattr(torch, recipe.dtype)
-    if isinstance(given, str | os.PathLike | Weights):
+    if isinstance(given, Weights):
         if loss is not None or weights is not None:
             raise TypeError("loss and weights are for a sequence of modules. A language model has its own.")
-        source = given if isinstance(given, Weights) else of_language_model(given, self_check.verified_layout)
-        config = configure(source.config)
-        layout = self_check.verified_layout(source.config)
-        return LanguageModel(config, layout, source, recipe, device), NextToken()
+        config = configure(given.config)
+        layout = self_check.verified_layout(given.config)
+        return LanguageModel(config, layout, given, recipe, device), next_token
     if not isinstance(given, Sequence | nn.Sequential | nn.ModuleList):
         raise TypeError(
             "model must be a language model's folder or name, so that each machine loads only its own "

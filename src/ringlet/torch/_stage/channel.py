@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 import numpy as np
@@ -13,11 +14,11 @@ from ringlet._group.mailbox import Mailbox, Receive, Send
 from ringlet._node.loop_thread import POLL
 from ringlet._pipeline.host import BOX
 from ringlet._pipeline.running.attempts import Attempt
-from ringlet.torch._stage.model import bytes_of
+from ringlet.torch._stage import devices, encoding
+from ringlet.torch._stage.units import bytes_of
 
 # Messages that may be on their way before `send` waits.
 WINDOW = 32
-_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 class Channel:
@@ -26,9 +27,13 @@ class Channel:
     A wait ends with `MemberLost` as soon as any member is gone, whoever was being waited for.
     """
 
-    def __init__(self, attempt: Attempt, mailbox: Mailbox) -> None:
-        self._attempt, self._mailbox, self.check = attempt, mailbox, attempt.check
-        self._sending: deque[Send] = deque()
+    def __init__(self, attempt: Attempt, mailbox: Mailbox, form: str | None = None) -> None:
+        """Tensors travel in `form`, which is one of `encoding`'s, or else as they are."""
+        self._attempt, self._mailbox, self._form, self.check = attempt, mailbox, form, attempt.check
+        # It waits for each copy from the device, and encodes it, while the training thread computes.
+        self._sender = ThreadPoolExecutor(1, "ringlet-send")
+        self._sending: deque[Future[Send]] = deque()
+        self._expected: dict[int, Receive] = {}
 
     def __enter__(self) -> "Channel":
         return self
@@ -38,46 +43,62 @@ class Channel:
             if error is None:
                 self.flush()
         finally:
-            for request in self._sending:
+            self._sender.shutdown(cancel_futures=True)
+            sent = [each.result() for each in self._sending if not (each.cancelled() or each.exception())]
+            for request in (*sent, *self._expected.values()):
                 self._mailbox.cancel(request, RingletError("the attempt is over"))
 
     def send(self, tensor: Tensor, to: str, *label: object) -> None:
         """Does not wait. `tensor` must be left alone until `flush`."""
         self._attempt.check()
         self.flush(WINDOW - 1)
-        content, tag = bytes_of(tensor), self._tag(label)
-        text = msgspec.json.encode([str(tensor.dtype), tuple(tensor.shape), tensor.requires_grad]).decode()
-        request = Send(BOX, tag, to, 0, text, [np.frombuffer(content, np.uint8)], len(content))
-        self._sending.append(request)
-        self._mailbox.post(request)
+        copied, requires_grad = devices.to_host(tensor), tensor.requires_grad
+
+        def post() -> Send:
+            values = encoding.encode(copied(), self._form) if self._form else copied()
+            content = bytes_of(values)
+            text = msgspec.json.encode([str(values.dtype), tuple(values.shape), requires_grad]).decode()
+            request = Send(
+                BOX, self._tag(label), to, 0, text, [np.frombuffer(content, np.uint8)], len(content)
+            )
+            self._mailbox.post(request)
+            return request
+
+        self._sending.append(self._sender.submit(post))
+
+    def expect(self, sender: str, *label: object) -> None:
+        """Let a message arrive, however large it is, before `receive` needs it."""
+        if (tag := self._tag(label)) not in self._expected:
+            self._expected[tag] = Receive(BOX, tag, sender)
+            self._mailbox.post(self._expected[tag])
 
     def receive(self, sender: str, *label: object) -> tuple[Tensor, bool]:
         """On the CPU, and with whether the sender's tensor requires a gradient."""
         node, waiting = self._attempt.node, self._attempt.while_awaiting(sender)
-
-        def check() -> None:
+        self._attempt.check()
+        self.expect(sender, *label)
+        while not self._mailbox.wait(self._expected[self._tag(label)], POLL):
             waiting()
             self.flush(WINDOW)
-
-        self._attempt.check()
-        self._mailbox.run(request := Receive(BOX, self._tag(label), sender), check)
-        message = request.outcome()
+        message = self._expected.pop(self._tag(label)).outcome()
         try:
             dtype, shape, requires_grad = msgspec.json.decode(
                 message.header.text, type=tuple[str, list[int], bool]
             )
-            return torch.from_numpy(message.content).view(_DTYPES[dtype]).view(shape), requires_grad
+            values = torch.from_numpy(message.content).view(encoding.DTYPES[dtype]).view(shape)
         except (msgspec.DecodeError, KeyError, RuntimeError):
             raise MismatchError(f"{node.name(sender)} sent a tensor that cannot be read here.") from None
+        return encoding.decode(values) if self._form else values, requires_grad
 
     def flush(self, allowed: int = 0) -> None:
         """Wait until at most `allowed` messages have yet to arrive."""
-        while self._sending and (len(self._sending) > allowed or self._sending[0].done):
-            request = self._sending[0]
+        sending = self._sending
+        while sending and (len(sending) > allowed or (sending[0].done() and sending[0].result().done)):
+            request = sending[0].result()
             check = self._attempt.while_awaiting(request.to)
             while not self._mailbox.wait(request, POLL):
                 check()
-            self._sending.popleft()
+            sending.popleft()
             if request.error:
                 self._attempt.check()
                 raise PeerLost(f"{self._attempt.node.name(request.to)} takes no data: {request.error}")

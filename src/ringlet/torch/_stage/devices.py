@@ -1,11 +1,13 @@
-"""What differs between the CPU, CUDA and MPS: memory, random numbers and timing."""
+"""What differs between the CPU, CUDA and MPS: memory, copies, random numbers and timing."""
 
 import contextlib
 import ctypes
 import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -27,8 +29,53 @@ def choose(device: torch.device | str | None) -> torch.device:
     if not torch.get_device_module(chosen).is_available():
         raise ValueError(f"device is {chosen}, which this machine's PyTorch cannot use.")
     if chosen.type == "cuda" and chosen.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
+        chosen = torch.device("cuda", torch.cuda.current_device())
+    try:
+        (torch.ones((8, 8), device=chosen).exp() @ torch.ones((8, 8), device=chosen)).cpu()
+    except RuntimeError as error:  # Such as a card that is too old or too new for this build's kernels.
+        raise ValueError(
+            f"PyTorch {torch.__version__} cannot compute on {chosen}: {str(error).strip().splitlines()[0]}. "
+            "Install a build of it for this device, or use the device cpu."
+        ) from None
     return chosen
+
+
+def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Events and graphs belong to the current card."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """On CUDA the copy goes beside the work that is queued, and the host waits for neither."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.stream(side := _copying(device, "in")):
+        copy = tensor.pin_memory().to(device, non_blocking=True)
+    (computing := torch.cuda.current_stream(device)).wait_stream(side)
+    copy.record_stream(computing)
+    return copy
+
+
+def to_host(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Start a copy. The function that waits for it may be called on another thread."""
+    if not tensor.is_cuda:
+        copy = tensor.detach().cpu()
+        return lambda: copy
+    copy, side = (
+        torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True),
+        _copying(tensor.device, "out"),
+    )
+    side.wait_stream(torch.cuda.current_stream(tensor.device))
+    with torch.cuda.stream(side):
+        copy.copy_(tensor.detach(), non_blocking=True)
+    tensor.record_stream(side)
+    copied = side.record_event()
+    return lambda: copied.synchronize() or copy
+
+
+@cache
+def _copying(device: torch.device, direction: str) -> Any:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def used(device: torch.device) -> int:
@@ -68,6 +115,33 @@ def clock(device: torch.device) -> float:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(*([device] if device.type == "cuda" else []))
     return time.perf_counter()
+
+
+class Stopwatch:
+    """Adds up the device's time in each `with`, and waits for the device only when it is read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._marks: list[Any] = []
+
+    def __enter__(self) -> None:
+        if self._device.type == "cuda":
+            self._marks.append(event := torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+            event.record()
+        else:
+            self._marks.append(time.perf_counter())
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()
+
+    def seconds(self) -> float:
+        with self:
+            clock(self._device)
+        spans = zip(self._marks[::2], self._marks[1::2], strict=True)
+        if self._device.type != "cuda":
+            return float(sum(end - start for start, end in spans))
+        self._marks[-1].synchronize()
+        return float(sum(start.elapsed_time(end) for start, end in spans)) / 1000
 
 
 def seed_of(*key: object) -> int:

@@ -20,52 +20,35 @@ from ringlet._dtypes import Array
 from ringlet._errors import MismatchError
 from ringlet._kernels.packing import BLOCK, packed_bytes
 from ringlet._wire import Count
-from ringlet.torch._stage.channel import Channel
 
 _FLOAT32 = np.dtype(np.float32)
-_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _WIDTHS = {"bf16": 2, "int8": 1}
 OUTLIERS = 2
 
-# The form, or "" for the tensor's own bytes; its type and shape; whether it requires a gradient.
-_Head = tuple[str, str, list[Count], bool]
-
-
-class EncodingChannel:
-    """A `Channel` whose tensors travel in `form`."""
-
-    def __init__(self, channel: Channel, form: str) -> None:
-        self._channel, self._form, self.check = channel, form, channel.check
-
-    def send(self, tensor: Tensor, to: str, *label: object) -> None:
-        self._channel.send(encode(tensor, self._form), to, *label)
-
-    def receive(self, sender: str, *label: object) -> tuple[Tensor, bool]:
-        return decode(self._channel.receive(sender, *label)[0])
+# The form, or "" for the tensor's own bytes and its type and shape.
+_Head = tuple[str, str, list[Count]]
 
 
 def encode(tensor: Tensor, form: str) -> Tensor:
     """What the form would not make smaller stays exact."""
     if not (tensor.is_floating_point() and tensor.numel() and tensor.itemsize > _WIDTHS[form]):
         form = ""
-    head = msgspec.json.encode((form, str(tensor.dtype), tuple(tensor.shape), tensor.requires_grad))
+    head = msgspec.json.encode((form, str(tensor.dtype), tuple(tensor.shape)))
     values = tensor.detach().cpu().contiguous()
     parts = _pack(values, form) if form else [_bytes(values)]
     start = np.frombuffer(len(head).to_bytes(4, "little") + head, np.uint8)
     return torch.from_numpy(np.concatenate([start, *parts]))
 
 
-def decode(message: Tensor) -> tuple[Tensor, bool]:
-    """The tensor, and whether the sender's requires a gradient."""
+def decode(message: Tensor) -> Tensor:
     try:
         data: Array = message.numpy()
         start = 4 + int.from_bytes(data[:4].tobytes(), "little")
-        form, dtype, shape, requires_grad = msgspec.json.decode(data[4:start].tobytes(), type=_Head)
+        form, dtype, shape = msgspec.json.decode(data[4:start].tobytes(), type=_Head)
         if not form:
-            return message[start:].clone().view(_DTYPES[dtype]).view(shape), requires_grad
-        return _unpack(message[start:], form, shape).to(_DTYPES[dtype]).contiguous().view(
-            shape
-        ), requires_grad
+            return message[start:].clone().view(DTYPES[dtype]).view(shape)
+        return _unpack(message[start:], form, shape).to(DTYPES[dtype]).contiguous().view(shape)
     except (ValueError, TypeError, KeyError, RuntimeError):
         raise MismatchError("Another stage sent a compressed tensor that cannot be read here.") from None
 

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ringlet._text import printable
-from ringlet.torch._stage.model import MicroBatch, Model, digest_of
+from ringlet.torch._stage.model import Model
+from ringlet.torch._stage.units import MicroBatch, digest_of
 
 
 @dataclass(frozen=True)

@@ -1,88 +1,17 @@
 """A model as the pipeline sees it: a chain of units, each of which is in memory or not."""
 
 import contextlib
-import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Protocol
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from ringlet._pipeline.planning.estimate import Cost
 from ringlet.torch._stage import devices
-
-
-@dataclass
-class Slot:
-    """A parameter or buffer of the model. A tied one has several places."""
-
-    meta: Tensor
-    places: list[tuple[nn.Module, str]] = field(default_factory=list)
-    trained: bool = False
-    #: A running statistic: training changes it, but not by a gradient.
-    statistic: bool = False
-
-    def fill(self, value: Tensor) -> Tensor:
-        if isinstance(self.meta, nn.Parameter):
-            value = nn.Parameter(value, requires_grad=self.trained)
-        for module, attribute in self.places:
-            setattr(module, attribute, value)
-        return value
-
-
-@dataclass
-class Unit:
-    """What is never split between machines."""
-
-    slots: dict[str, Slot] = field(default_factory=dict)
-    #: "embedding" or "head". Empty for the numbered layers.
-    role: str = ""
-    layers: range = range(0)
-
-    @property
-    def changing(self) -> dict[str, Slot]:
-        return {name: slot for name, slot in self.slots.items() if slot.trained or slot.statistic}
-
-    @property
-    def trained_bytes(self) -> int:
-        return sum(slot.meta.nbytes for slot in self.slots.values() if slot.trained)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(slot.meta.nbytes for slot in self.slots.values())
-
-    @property
-    def signature(self) -> tuple[object, ...]:
-        """Units with the same signature cost the same."""
-        return tuple((slot.meta.shape, slot.trained) for slot in self.slots.values())
-
-
-@dataclass
-class MicroBatch:
-    inputs: Tensor
-    targets: Tensor
-    #: The terms of its loss, and the tokens or examples that it has.
-    count: int
-    tokens: int
-    mask: Tensor | None = None
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [self.inputs, self.targets] + ([] if self.mask is None else [self.mask])
-
-
-class Pass(NamedTuple):
-    """How a micro-batch goes through the model."""
-
-    #: Seeds dropout, together with the unit's number.
-    key: tuple[int, ...] = ()
-    #: Keep only each unit's input, and run the unit again for the backward pass.
-    recompute: bool = False
-    #: Called between units in both directions. It raises to end the pass, which may take minutes on a CPU.
-    check: Callable[[], None] = lambda: None
+from ringlet.torch._stage.frozen import brought
+from ringlet.torch._stage.units import MicroBatch, Pass, Unit
 
 
 class Model(ABC):
@@ -92,6 +21,8 @@ class Model(ABC):
     units: list[Unit]
     #: The first and the last unit share a tensor, so one machine holds both.
     tied: bool = False
+    #: The type of the layers' inputs here, if it depends on the machine.
+    activations: torch.dtype | None = None
     #: What must be equal wherever the trained tensors are used, in words.
     identity: dict[str, str]
     #: From a value that older checkpoints have in their identity to today's.
@@ -108,13 +39,13 @@ class Model(ABC):
     def forward(self, units: range, hidden: Tensor, batch: MicroBatch, how: Pass) -> Tensor:
         """Run `units`, which end before the last. The first unit's `hidden` is `batch.inputs`."""
 
-    @abstractmethod
-    def outputs(self, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[tuple[Tensor, Tensor]]:
-        """Run the last unit, perhaps in several pieces. Yields the output of each, with its targets."""
+    def pieces(self, batches: list[MicroBatch]) -> list[MicroBatch]:
+        """The smallest parts of a step that machines can share out."""
+        return batches
 
-    @abstractmethod
-    def measure(self, example: MicroBatch, room: int, objective: "Objective") -> list[Cost]:
-        """Run the units on random weights. One that needs more than `room` bytes is not run."""
+    def join(self, pieces: list[MicroBatch], capacity: int) -> list[MicroBatch]:
+        """Make micro-batches of pieces. They are the same, one for one, if the model has dropout."""
+        return pieces
 
     @abstractmethod
     def fetch(self, names: Collection[str]) -> None:
@@ -166,7 +97,11 @@ class Model(ABC):
         for module in changed:
             module.training = False
         try:
-            with devices.private_random_state(self.device), torch.set_grad_enabled(training):
+            with (
+                devices.private_random_state(self.device),
+                devices.current(self.device),
+                torch.set_grad_enabled(training),
+            ):
                 yield
         finally:
             for module in changed:
@@ -181,16 +116,19 @@ class Model(ABC):
         """Call a unit so that its random numbers do not depend on which machine holds it."""
 
         def seeded(*args: Any) -> Any:
-            if how.recompute and self.device.type == "cpu":
+            if recompute and self.device.type == "cpu":
                 devices.trim_heap()  # The inputs that are kept would pin the freed activations between them.
             devices.seed(self.device, *how.key, unit)
-            return call(*args, **kwargs)
+            with brought(slots, again=not recompute):
+                return call(*args, **kwargs)
 
+        slots = self.units[unit].slots.values()
+        # A second run would count the micro-batch twice in the running statistics.
+        recompute = unit < how.recompute and not any(slot.statistic for slot in slots)
         how.check()
         if args[0].requires_grad:
             args[0].register_hook(lambda gradient: how.check())
-        # A second run would count the micro-batch twice in the running statistics.
-        if how.recompute and not any(slot.statistic for slot in self.units[unit].slots.values()):
+        if recompute:
             return torch.utils.checkpoint.checkpoint(
                 seeded, *args, use_reentrant=False, preserve_rng_state=False
             )
@@ -200,39 +138,10 @@ class Model(ABC):
 class Objective(Protocol):
     """What training makes smaller."""
 
-    def losses(self, model: Model, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[Tensor]:
-        """From the last unit's input. What it yields adds up to the sum of the loss's `batch.count` terms."""
+    def __call__(
+        self, model: Any, hidden: Tensor, batch: MicroBatch, how: Pass, scale: float | None
+    ) -> Tensor:
+        """From the last unit's input to the sum of the loss's `batch.count` terms, left on the device.
 
-
-def slots_of(root: nn.Module) -> dict[str, Slot]:
-    """Every tensor of the state dict, under the first of its names."""
-    slots: dict[int, tuple[str, Slot]] = {}
-    for name, tensor in root.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor):
-            meta = tensor.detach().to("meta")
-            meta = nn.Parameter(meta, requires_grad=False) if isinstance(tensor, nn.Parameter) else meta
-            _, slot = slots.setdefault(id(tensor), (name, Slot(meta, trained=tensor.requires_grad)))
-            owner, _, attribute = name.rpartition(".")
-            slot.places.append((root.get_submodule(owner), attribute))
-    return dict(slots.values())
-
-
-def move_buffers(root: nn.Module, device: torch.device) -> None:
-    """Buffers that no file holds, such as rotary frequencies, are small and stay on every machine."""
-    for module in root.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if not buffer.is_meta:
-                setattr(module, name, buffer.to(device))
-
-
-def digest_of(tensors: Iterable[Tensor] | Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in (tensors[name] for name in sorted(tensors)) if isinstance(tensors, Mapping) else tensors:
-        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-        digest.update(bytes_of(tensor))
-    return digest.hexdigest()[:32]
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """Shares the memory of a contiguous tensor on the CPU."""
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        Given a `scale`, it also runs the backward pass of that sum times the scale.
+        """

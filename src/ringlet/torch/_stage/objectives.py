@@ -1,22 +1,25 @@
-"""What training can make smaller."""
+"""What training can make smaller. Each is an `Objective`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
-from torch.nn import functional
 
-from ringlet.torch._stage.model import MicroBatch, Model, Pass
+from ringlet.torch._stage.hf.language_model import LanguageModel
+from ringlet.torch._stage.sequence import ModuleSequence
+from ringlet.torch._stage.units import MicroBatch, Pass
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-class NextToken:
+def next_token(
+    model: LanguageModel, hidden: Tensor, batch: MicroBatch, how: Pass, scale: float | None
+) -> Tensor:
     """A language model's cross-entropy."""
-
-    def losses(self, model: Model, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[Tensor]:
-        for logits, targets in model.outputs(hidden, batch, how):
-            yield functional.cross_entropy(logits, targets, reduction="sum")
+    rows, losses, gradient = model.score(hidden, batch, how, scale)
+    if gradient is not None:
+        rows.backward(gradient)  # type: ignore[no-untyped-call]
+    return losses.sum()
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,14 @@ class MeanLoss:
 
     function: Loss
 
-    def losses(self, model: Model, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[Tensor]:
-        ((output, targets),) = model.outputs(hidden, batch, how)
+    def __call__(
+        self, model: ModuleSequence, hidden: Tensor, batch: MicroBatch, how: Pass, scale: float | None
+    ) -> Tensor:
+        output = model.output(hidden, how)
         with model.arithmetic():
-            loss = self.function(output, targets)
+            loss = self.function(output, batch.targets.to(model.device))
         if not isinstance(loss, Tensor) or loss.ndim:
             raise ValueError("loss must return one number as a tensor: the mean over its micro-batch.")
-        yield loss * batch.count
+        if scale is not None and loss.requires_grad:
+            (loss * (batch.count * scale)).backward()  # type: ignore[no-untyped-call]
+        return loss.detach().float() * batch.count

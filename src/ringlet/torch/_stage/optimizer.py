@@ -1,7 +1,6 @@
 """How a gradient changes the weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -27,10 +26,14 @@ class Optimizer(Protocol):
         """In place. `step` counts from 1."""
 
 
-@dataclass(frozen=True)
 class AdamW:
-    weight_decay: float
     moments = (".exp_avg", ".exp_avg_sq")
+
+    def __init__(self, weight_decay: float) -> None:
+        self._weight_decay = weight_decay
+        # torch wants a count of steps for each weight. They are views of one tensor.
+        self._count = torch.zeros(0)
+        self._counts: list[Tensor] = []
 
     def update(
         self,
@@ -40,16 +43,18 @@ class AdamW:
         step: int,
         lr: float,
     ) -> None:
-        # The fused form needs no temporary tensors. It adds one to each count of steps.
-        steps = [torch.tensor(step - 1, dtype=torch.float32, device=weight.device) for weight in weights]
+        if len(self._counts) != len(weights):
+            self._count = weights[0].new_zeros(len(weights), dtype=torch.float32)
+            self._counts = list(self._count.unbind())
+        self._count.fill_(step - 1)  # The fused form, which needs no temporary tensors, adds one.
         adamw(
-            *(weights, gradients, moments[0], moments[1], [], steps),
+            *(weights, gradients, moments[0], moments[1], [], self._counts),
             fused=True,
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
             lr=lr,
-            weight_decay=self.weight_decay,
+            weight_decay=self._weight_decay,
             eps=1e-8,
             maximize=False,
         )

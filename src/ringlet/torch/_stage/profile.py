@@ -1,27 +1,28 @@
 """What one unit costs on this machine, measured by running it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 
 import torch
+from msgspec.structs import replace
 
 from ringlet._pipeline.planning.estimate import Cost
 from ringlet.torch._stage import devices
+from ringlet.torch._stage.units import Slot
 
-# A unit is run again until this has passed. A mean over it includes what other programs take of the core.
-TIMING_SECONDS = 1.5
+# A unit is run again until this has passed. The median leaves out what disturbs only some of the runs.
+TIMING_SECONDS = 0.8
 TIMING_RUNS = 20
 
 
-def complete(cost: Cost, output: int, tensors: Sequence[tuple[torch.Tensor, bool]], converted: bool) -> Cost:
-    """Add what follows from the unit's tensors, each with whether it is trained.
+def complete(cost: Cost, output: int, slots: Collection[Slot], converted: bool) -> Cost:
+    """Add what follows from the unit's tensors.
 
     A gradient is made whole before it is added to the sum so far. A tensor whose file has another dtype is
     held in both for a moment.
     """
-    gradient = max((tensor.nbytes for tensor, trained in tensors if trained), default=0)
-    loading = max((6 * tensor.numel() - tensor.nbytes for tensor, _ in tensors if converted), default=0)
-    scratch = max(cost.scratch + gradient + cost.kept // 2, loading)
-    return Cost(cost.seconds, cost.forward_seconds, cost.kept, output, scratch)
+    gradient = max((slot.meta.nbytes for slot in slots if slot.trained), default=0)
+    loading = max((6 * slot.meta.numel() - slot.meta.nbytes for slot in slots if converted), default=0)
+    return replace(cost, output=output, scratch=max(cost.scratch + gradient, loading))
 
 
 def kept_at(
@@ -55,7 +56,7 @@ def _kept_bytes(forward: Callable[[], torch.Tensor], weights: Iterable[torch.Ten
 def timed(
     forward: Callable[[], torch.Tensor], device: torch.device, seconds: float = TIMING_SECONDS
 ) -> tuple[float, float]:
-    """The mean seconds of a call with its backward pass, and without."""
+    """The usual seconds of a call with its backward pass, and without."""
 
     def run() -> tuple[float, float]:
         started = devices.clock(device)
@@ -66,7 +67,7 @@ def timed(
         return devices.clock(device) - started, between - started
 
     run()  # The first call pays for caches and kernels.
-    runs = [run()]
-    while len(runs) < TIMING_RUNS and sum(both for both, _ in runs) < seconds:
+    runs: list[tuple[float, float]] = []
+    while len(runs) < 2 or (len(runs) < TIMING_RUNS and sum(both for both, _ in runs) < seconds):
         runs.append(run())
-    return sum(both for both, _ in runs) / len(runs), sum(first for _, first in runs) / len(runs)
+    return sorted(runs)[(len(runs) - 1) // 2]

@@ -1,7 +1,6 @@
 """One stage's part in a pass of micro-batches through a pipeline: 1F1B, with a flush."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,8 +8,11 @@ from torch import Tensor
 from ringlet._pipeline.planning.plan import Assignment, in_flight
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.channel import Channel
-from ringlet.torch._stage.encoding import EncodingChannel
-from ringlet.torch._stage.model import MicroBatch, Model, Pass
+from ringlet.torch._stage.model import Model
+from ringlet.torch._stage.units import MicroBatch, Pass
+
+# Receives are posted this many micro-batches ahead.
+EXPECTED = 3
 
 # What the last stage does with a micro-batch's input to the last unit.
 Finish = Callable[[Tensor, MicroBatch, Pass], None]
@@ -28,7 +30,7 @@ class Schedule:
     def __init__(
         self,
         model: Model,
-        channel: Channel | EncodingChannel,
+        channel: Channel,
         stages: Sequence[Assignment],
         place: int,
         batches: Sequence[tuple[tuple[int, ...], MicroBatch]],
@@ -40,8 +42,8 @@ class Schedule:
         # By micro-batch: the input that awaits a gradient, and the output that was sent on.
         self._inputs: dict[int, Tensor] = {}
         self._outputs: dict[int, Tensor] = {}
-        #: Spent computing, and not waiting.
-        self.seconds = 0.0
+        #: Of the time spent computing, and not waiting.
+        self.stopwatch = devices.Stopwatch(model.device)
 
     def run(self, finish: Finish) -> None:
         count = len(self._batches)
@@ -65,7 +67,7 @@ class Schedule:
 
     def _embed(self, number: int) -> None:
         key, batch = self._batches[number]
-        with self._timed():
+        with self.stopwatch:
             output = self._model.forward(range(1), batch.inputs, batch, Pass(key))
         self._send(number, output)
 
@@ -73,23 +75,25 @@ class Schedule:
         (key, batch), stage = self._batches[number], self._stage
         hidden = batch.inputs
         if stage.start:
-            hidden, wants_gradient = self._channel.receive(self._previous, "forward", number)
-            hidden = hidden.to(self._model.device)
+            hidden, wants_gradient = self._receive(self._previous, "forward", number)
             if wants_gradient:
                 self._inputs[number] = hidden.requires_grad_()
         units = range(stage.start, stage.stop - (not self._later))
-        with self._timed():
-            return self._model.forward(units, hidden, batch, Pass(key, stage.recompute, self._channel.check))
+        with self.stopwatch:
+            return self._model.forward(
+                units, hidden, batch, Pass(key, stage.start + stage.recompute, self._channel.check)
+            )
 
     def _send(self, number: int, output: Tensor) -> None:
         if output.requires_grad:
             self._outputs[number] = output
-        self._channel.send(output, self._next, "forward", number)
+        with self.stopwatch:  # On MPS, it is here that the host waits for the device.
+            self._channel.send(output, self._next, "forward", number)
 
     def _finish(self, number: int, finish: Finish) -> None:
         key, batch = self._batches[number]
         output = self._forward(number)
-        with self._timed():
+        with self.stopwatch:
             hidden = output.detach().requires_grad_(output.requires_grad)
             finish(hidden, batch, Pass(key, check=self._channel.check))
             if hidden.grad is not None:
@@ -98,17 +102,19 @@ class Schedule:
 
     def _backward(self, number: int) -> None:
         if (output := self._outputs.pop(number, None)) is not None:
-            gradient, _ = self._channel.receive(self._next, "backward", number)
-            with self._timed():
-                output.backward(gradient.to(output.device))  # type: ignore[no-untyped-call]
+            gradient, _ = self._receive(self._next, "backward", number)
+            with self.stopwatch:
+                output.backward(gradient.to(output.dtype))  # type: ignore[no-untyped-call]
 
     def _return_gradient(self, number: int) -> None:
         if (hidden := self._inputs.pop(number, None)) is not None:
             gradient = torch.zeros_like(hidden) if hidden.grad is None else hidden.grad
-            self._channel.send(gradient, self._previous, "backward", number)
+            with self.stopwatch:
+                self._channel.send(gradient, self._previous, "backward", number)
 
-    @contextlib.contextmanager
-    def _timed(self) -> Iterator[None]:
-        started = devices.clock(self._model.device)
-        yield
-        self.seconds += devices.clock(self._model.device) - started
+    def _receive(self, sender: str, direction: str, number: int) -> tuple[Tensor, bool]:
+        for later in range(number, min(number + EXPECTED, len(self._batches))):
+            self._channel.expect(sender, direction, later)
+        tensor, wants_gradient = self._channel.receive(sender, direction, number)
+        tensor = devices.to_device(tensor, self._model.device)
+        return tensor.to(self._model.activations or tensor.dtype), wants_gradient

@@ -1,7 +1,7 @@
 """A plain sequence of modules, as a chain of units."""
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -9,16 +9,9 @@ from torch import Tensor, nn
 
 from ringlet._pipeline.planning.estimate import Cost
 from ringlet.torch._stage import profile
-from ringlet.torch._stage.model import (
-    MicroBatch,
-    Model,
-    Objective,
-    Pass,
-    Unit,
-    digest_of,
-    move_buffers,
-    slots_of,
-)
+from ringlet.torch._stage.arithmetic import BFLOAT16, fastest
+from ringlet.torch._stage.model import Model, Objective
+from ringlet.torch._stage.units import MicroBatch, Pass, Unit, digest_of, move_buffers, slots_of
 from ringlet.torch._stage.weights import Weights
 
 
@@ -32,7 +25,7 @@ class ModuleSequence(Model):
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        super().__init__(device, autocast=dtype != torch.float32)
+        super().__init__(device, autocast=dtype != torch.float32 and fastest(device) == BFLOAT16)
         given = modules if isinstance(modules, nn.Sequential) else nn.Sequential(*modules)
         self._weights, self._given = weights, given.state_dict()
         self._costs: dict[object, Cost] = {}
@@ -88,9 +81,9 @@ class ModuleSequence(Model):
             hidden = self._run(unit, hidden, how)
         return hidden
 
-    def outputs(self, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[tuple[Tensor, Tensor]]:
-        output = self._run(len(self.units) - 1, hidden, how._replace(recompute=False))
-        yield output, batch.targets.to(self.device)
+    def output(self, hidden: Tensor, how: Pass) -> Tensor:
+        """Run the last unit."""
+        return self._run(len(self.units) - 1, hidden, how._replace(recompute=0))
 
     def fetch(self, names: Collection[str]) -> None:
         if self._weights:
@@ -101,6 +94,7 @@ class ModuleSequence(Model):
         return value
 
     def measure(self, example: MicroBatch, room: int, objective: Objective) -> list[Cost]:
+        """Run the units on random weights. One that needs more than `room` bytes is not run."""
         costs: list[Cost] = []
         hidden = example.inputs
         for number, unit in enumerate(self.units):
@@ -110,8 +104,7 @@ class ModuleSequence(Model):
             shared = len(self.units) - 1 if self.tied and number == 0 else number
             with self.random_weights(shared) as tied, self.random_weights(number) as weights:
                 cost, hidden = self._measure(number, hidden, example, tied + weights, objective)
-            tensors = [(slot.meta, slot.trained) for slot in unit.slots.values()]
-            costs.append(profile.complete(cost, hidden.nbytes, tensors, converted=False))
+            costs.append(profile.complete(cost, hidden.nbytes, unit.slots.values(), converted=False))
         return costs
 
     def _measure(
@@ -121,7 +114,7 @@ class ModuleSequence(Model):
             given = hidden.detach().requires_grad_(unit > 0 and hidden.is_floating_point())
             if unit < len(self.units) - 1:
                 return self._run(unit, given, Pass())
-            return next(objective.losses(self, given, example, Pass()))
+            return objective(self, given, example, Pass(), 1.0)
 
         def constants() -> dict[str, str]:
             buffers = (

@@ -9,9 +9,10 @@ from torch import Tensor
 from ringlet._pipeline.planning.estimate import Size
 from ringlet._pipeline.progress import Version
 from ringlet.torch._stage import devices
-from ringlet.torch._stage.model import Model, Unit, digest_of
+from ringlet.torch._stage.model import Model
 from ringlet.torch._stage.optimizer import Optimizer
 from ringlet.torch._stage.tensor_files import open_tensors, save_tensors
+from ringlet.torch._stage.units import Unit, digest_of
 
 
 class TorchShard:
@@ -101,8 +102,8 @@ class TorchShard:
         ]
 
     def begin_step(self) -> None:
-        for gradient in self.gradients():
-            gradient.zero_()
+        if gradients := self.gradients():
+            torch._foreach_zero_(gradients)
         self._statistics = [(value, value.clone()) for value in self.statistics()]
 
     def undo_step(self) -> None:
@@ -112,16 +113,15 @@ class TorchShard:
             value.copy_(before)
 
     def squared_norm(self) -> float:
-        norms = [torch.linalg.vector_norm(gradient) for gradient in self.gradients()]
+        norms = torch._foreach_norm(gradients) if (gradients := self.gradients()) else ()
         return float(torch.stack(norms).cpu().double().square().sum()) if norms else 0.0
 
     @torch.no_grad()
     def update(self, version: Version, lr: float, scale: float) -> None:
         self.version, self._statistics = None, []
         gradients = self.gradients()
-        if scale != 1:
-            for gradient in gradients:
-                gradient.mul_(scale)
+        if gradients and scale != 1:
+            torch._foreach_mul_(gradients, scale)
         if gradients:
             self.optimizer.update(list(self.weights().values()), gradients, self._moments(), version.step, lr)
         self.version = version

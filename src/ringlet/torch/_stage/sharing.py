@@ -17,8 +17,9 @@ from ringlet._training.averaging.chooser import Chooser
 from ringlet._training.averaging.ladder import ACTIVATIONS, AUTO, LADDER, WITHOUT_ROUNDS, Rung, Traffic
 from ringlet._training.averaging.streamed_rounds import StreamedRounds
 from ringlet._training.averaging.switch import Switch
-from ringlet.torch._stage.model import Model, digest_of
+from ringlet.torch._stage.model import Model
 from ringlet.torch._stage.shard import TorchShard
+from ringlet.torch._stage.units import digest_of
 
 # Tensors are summed this many values at a time, as a sum needs room for its result.
 BUCKET = 2 << 20
@@ -36,7 +37,7 @@ class Sharing:
     def __init__(
         self, group: Group, model: Model, shard: TorchShard, work: estimate.Work, outputs: Sequence[int]
     ) -> None:
-        """`outputs` has the bytes that each unit sends on for a micro-batch."""
+        """`outputs` has the bytes that each unit sends on, as in a `Cost`."""
         self._group, self._model, self._shard, self._work, self._outputs = group, model, shard, work, outputs
         self._auto, self.chooser = work.compression == AUTO, Chooser(group)
         #: Of what the present step sends.
@@ -130,11 +131,16 @@ class Sharing:
             return LADDER if len(plan.working) == members else WITHOUT_ROUNDS, Traffic(sizes, 32, members)
         sent = max((self._outputs[stage.stop - 1] for stage in plan.working[:-1]), default=0)
         sent += self._outputs[0] * (self._work.tied and len(plan.working) == 2)
-        values = self._work.micro_batches * sent * 8 // self._work.bits
+        values = (
+            (self._work.tokens.count if self._work.tokens else self._work.micro_batches)
+            * sent
+            * 8
+            // self._work.bits
+        )
         return ACTIVATIONS, Traffic((values,), self._work.bits, min(members, 2))
 
     def _expected_seconds(self, plan: Plan) -> float:
-        seconds, count = [stage.seconds for stage in plan.working], self._work.micro_batches
+        seconds, count = [stage.seconds for stage in plan.working], plan.micro_batches
         if plan.split != "data":
             return count * max(seconds)
         takers = estimate.deal([1] * count, seconds)

@@ -1,9 +1,11 @@
 """The pipeline's `Stage`, for a model of torch."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from ringlet._group.mailbox import Mailbox
@@ -14,13 +16,14 @@ from ringlet._pipeline.running.attempts import Attempt
 from ringlet._pipeline.stage import Part
 from ringlet._recipe import Recipe
 from ringlet.torch._stage.channel import Channel
-from ringlet.torch._stage.encoding import EncodingChannel
 from ringlet.torch._stage.feed import Feed, digest_of_all
+from ringlet.torch._stage.hf import costs
 from ringlet.torch._stage.hf.language_model import LanguageModel
-from ringlet.torch._stage.model import MicroBatch, Model, Objective, Pass
-from ringlet.torch._stage.schedule import Finish, Schedule
+from ringlet.torch._stage.model import Model, Objective
+from ringlet.torch._stage.schedule import Schedule
 from ringlet.torch._stage.shard import TorchShard
 from ringlet.torch._stage.sharing import Sharing
+from ringlet.torch._stage.units import MicroBatch, Pass
 
 
 @dataclass
@@ -42,6 +45,15 @@ class _Step:
 
 
 @dataclass
+class _Work:
+    """One member's in a pass."""
+
+    batches: list[MicroBatch] = field(default_factory=list)
+    loss: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass
 class TorchStage:
     """For the training thread only."""
 
@@ -52,6 +64,10 @@ class TorchStage:
     shard: TorchShard
     sharing: Sharing
     mailbox: Mailbox
+    say: Callable[[str], object]
+    #: The step up to which the program has asked to train.
+    goal: int = 0
+    _recent: deque[float] = field(default_factory=lambda: deque([0.0], maxlen=2))
 
     def begin_step(self, attempt: Attempt, plan: Plan, index: int) -> None:
         working = bool(plan.units_of(attempt.me))
@@ -61,22 +77,14 @@ class TorchStage:
             self.shard.begin_step()
 
     def accumulate(self, attempt: Attempt, plan: Plan) -> Part:
-        step, count, sharing = self._step, self._step.count, self.sharing
-        losses: list[float] = []
-
-        def finish(hidden: Tensor, batch: MicroBatch, how: Pass) -> None:
-            step.own += batch.count
-            for loss in self.objective.losses(self.model, hidden, batch, how):
-                (loss / count).backward()  # type: ignore[no-untyped-call]
-                losses.append(float(loss.detach()))
-
-        with self.model.running(training=True):
-            key = self.recipe.seed, step.index
-            seconds, taken = self._pass(attempt, plan, step.batches, key, finish, sharing.method)
+        step, sharing = self._step, self.sharing
+        work = self._pass(attempt, plan, step.batches, (self.recipe.seed, step.index), training=True)
+        step.own = sum(batch.count for batch in work.batches)
+        self._recent.append(work.seconds)
         squared = self.shard.squared_norm() if plan.split == "pipeline" or sharing.stream else 0.0
         facts = {f"batches({step.index})": digest_of_all(step.batches), f"lr({step.index})": f"{step.lr:.6g}"}
-        tokens = sum(batch.tokens for batch in step.batches)
-        return Part(facts, tokens, sum(losses) / count, squared, seconds, taken)
+        tokens, own = (sum(batch.tokens for batch in each) for each in (step.batches, work.batches))
+        return Part(facts, tokens, work.loss, squared, work.seconds, len(work.batches), own)
 
     def combine(self, attempt: Attempt, plan: Plan, parts: Mapping[str, Part]) -> float:
         self._step.own_norm = math.sqrt(parts[attempt.me].squared_norm)
@@ -105,19 +113,12 @@ class TorchStage:
         self.sharing.align(attempt, plan)
 
     def evaluate(self, attempt: Attempt, plan: Plan) -> float:
-        batches, losses = self.feed.held_out(self.model), [0.0]
-
-        def finish(hidden: Tensor, batch: MicroBatch, how: Pass) -> None:
-            losses.extend(map(float, self.objective.losses(self.model, hidden, batch, how)))
-
-        with self.model.running(training=False):
-            self._pass(attempt, plan, batches, (), finish)
-        return sum(losses) / sum(batch.count for batch in batches)
+        return self._pass(attempt, plan, self.feed.held_out(self.model), (), training=False).loss
 
     def generate(
         self, attempt: Attempt, plan: Plan, prompt: list[int], most: int, stop: list[int]
     ) -> list[int]:
-        model, tokens = self.model, list(prompt)
+        model, tokens, batch = self.model, list(prompt), None
         assert isinstance(model, LanguageModel)
         stages = plan.working[:1] if plan.split == "data" else plan.working
         if attempt.me not in (members := [stage.member for stage in stages]):
@@ -131,7 +132,7 @@ class TorchStage:
 
         with model.running(training=False), Channel(attempt, self.mailbox) as channel:
             while len(tokens) < min(len(prompt) + most, model.longest or math.inf):
-                batch = model.prepare({"input_ids": [tokens]})
+                batch = model.continuation(tokens, batch)
                 Schedule(model, channel, stages, members.index(attempt.me), [((0,), batch)]).run(finish)
                 if attempt.me != members[-1]:
                     tokens.append(int(channel.receive(members[-1], "token")[0]))
@@ -162,24 +163,34 @@ class TorchStage:
                     write(name, channel.receive(holder, name)[0])
 
     def _pass(
-        self,
-        attempt: Attempt,
-        plan: Plan,
-        batches: Sequence[MicroBatch],
-        key: tuple[int, ...],
-        finish: Finish,
-        form: str | None = None,
-    ) -> tuple[float, int]:
-        """This member's part in running `batches`. Returns its seconds of work, and how many it ran."""
-        stages, keyed = plan.working, [((*key, number), batch) for number, batch in enumerate(batches)]
+        self, attempt: Attempt, plan: Plan, batches: list[MicroBatch], key: tuple[int, ...], training: bool
+    ) -> _Work:
+        """This member's part in running `batches`, and in training their backward pass."""
+        model, stages, work = self.model, plan.working, _Work()
         if (stage := plan.stage_of(attempt.me)) is None or not stage.units:
-            return 0.0, 0
-        place = stages.index(stage)
+            return work
+        pieces, place = dict(enumerate(model.pieces(batches))), stages.index(stage)
         if plan.split == "data":
-            takers = estimate.deal([batch.tokens for batch in batches], [each.seconds for each in stages])
-            keyed = [batch for batch, taker in zip(keyed, takers, strict=True) if taker == place]
+            takers = estimate.deal([piece.tokens for piece in pieces.values()], [s.seconds for s in stages])
+            pieces = {number: piece for number, piece in pieces.items() if takers[number] == place}
             stages, place = (stage,), 0
-        with Channel(attempt, self.mailbox) as channel:
-            link = EncodingChannel(channel, form) if form else channel
-            (schedule := Schedule(self.model, link, stages, place, keyed)).run(finish)
-        return schedule.seconds, len(keyed)
+        work.batches = model.join(list(pieces.values()), plan.capacity)
+        keyed = [((*key, number), batch) for number, batch in zip(pieces, work.batches, strict=False)]
+        count, losses = sum(batch.count for batch in batches), []
+
+        def finish(hidden: Tensor, batch: MicroBatch, how: Pass) -> None:
+            losses.append(self.objective(model, hidden, batch, how, 1 / count if training else None))
+
+        form = self.sharing.method if training else None
+        with model.running(training=training), Channel(attempt, self.mailbox, form) as channel:
+            if training and isinstance(model, LanguageModel) and work.batches:
+                model.compiler.graphs = len(stages) == 1 and not stage.recompute
+                costs.compile_layers(model, stage.units, work.batches[0], self._seconds_ahead(), self.say)
+            (schedule := Schedule(model, channel, stages, place, keyed)).run(finish)
+            work.seconds = schedule.stopwatch.seconds()
+        work.loss = float(torch.stack(losses).cpu().double().sum()) / count if losses else 0.0
+        return work
+
+    def _seconds_ahead(self) -> float:
+        """By the quicker of the last two steps, so nothing holds up the first."""
+        return (self.goal - self._step.index) * min(self._recent)

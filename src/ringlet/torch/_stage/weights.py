@@ -12,7 +12,7 @@ from ringlet._errors import RingletError
 from ringlet._extras import require
 from ringlet._models.folder import Folder, naming
 from ringlet._models.store import Store
-from ringlet._models.tensors import Tensor, model_digest
+from ringlet._models.tensors import Tensor, model_digest, stored_dtype
 from ringlet._safetensors import DTYPES
 
 
@@ -40,8 +40,7 @@ class StoredWeights(Weights):
     def __init__(self, config: dict[str, Any], tensors: Sequence[Tensor], store: Store, digest: str) -> None:
         super().__init__(config, {tensor.name: tensor.shape for tensor in tensors}, digest)
         self.store, self.tensors = store, {tensor.name: tensor for tensor in tensors}
-        if tensors:
-            self.dtype = _dtype(max(tensors, key=lambda tensor: tensor.nbytes))
+        self.dtype = getattr(torch, stored_dtype(tensors))
 
     def read(self, name: str) -> torch.Tensor:
         tensor = self.tensors[name]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +32,25 @@ def as_saved(model: Any, config: Any) -> Any:
     if whole is None or isinstance(model, whole) or whole.__name__ not in (config.architectures or ()):
         return model
     return build(config, torch.float32, empty=True, whole=True)
+
+
+def is_random(config: Any) -> bool:
+    """Whether it may draw random numbers in training."""
+    parts = {**config.to_dict(), **config.get_text_config().to_dict()}
+    return any(is_a_chance(name, value) and value > 0 for name, value in parts.items())
+
+
+def is_a_chance(name: str, value: object) -> bool:
+    return isinstance(value, float) and any(word in name for word in ("drop", "jitter"))
+
+
+def fixed_positions(config: Any) -> float:
+    """The tokens up to which rotary tables do not depend on an example's length."""
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("dynamic", "longrope"):
+        return math.inf
+    return int(rope.get("original_max_position_embeddings", config.max_position_embeddings))
 
 
 def layers_of(model: Any) -> str:

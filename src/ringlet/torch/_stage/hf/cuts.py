@@ -30,6 +30,10 @@ class Layout:
     after: frozenset[str]
     #: The first block of each unit, and then the number of blocks.
     starts: tuple[int, ...]
+    #: Whether the logits are one linear map's output as it is.
+    plain_head: bool = False
+    #: Whether examples can be packed end to end, without one seeing another.
+    packs: bool = False
 
     def block_of(self, name: str) -> int:
         """Of a module or a tensor. What is outside the layers counts as before them."""
@@ -49,33 +53,37 @@ class _Call:
     blocks: range
     hidden: Tensor
     run_unit: RunUnit
+    until_head: bool
     layers_seen: int = 0
     output: Tensor | None = None
 
 
 class Cuts:
-    """Takes over the `forward` of the model's layers and of its token embedding."""
+    """Takes over the `forward` of the model's layers, token embedding and head."""
 
-    def __init__(self, model: Any, layout: Layout) -> None:
-        self._model, self._layout = model, layout
+    def __init__(self, model: Any, layout: Layout, dtype: torch.dtype) -> None:
+        """`dtype` is that of the activations."""
+        self._model, self._layout, self._dtype = model, layout, dtype
         self._call: _Call
         for number, layer in enumerate(model.get_submodule(layout.layers)):
             layer.forward = partial(self._layer, number + 1, layer.forward)
         embedding = model.get_input_embeddings()
         embedding.forward = partial(self._embed, embedding, embedding.forward)
+        head = model.get_output_embeddings()
+        head.forward = partial(self._head, head.forward)
 
     def run(
-        self, units: range, hidden: Tensor, ids: Tensor, mask: Tensor | None, run_unit: RunUnit
+        self, units: range, hidden: Tensor, inputs: dict[str, Tensor], run_unit: RunUnit, until_head: bool
     ) -> Tensor:
-        """The output of the last of `units`, which is the logits if that is the head.
+        """The output of the last of `units`, which for the head is the logits, or else its own input.
 
         `range(1, 1)` runs nothing, and gives a tensor of the shape that the layers take.
         """
         starts = self._layout.starts
         blocks = range(starts[units.start], starts[units.stop]) if units else range(1, 1)
-        call = self._call = _Call(blocks, hidden, run_unit)
+        call = self._call = _Call(blocks, hidden, run_unit, until_head)
         try:
-            call.output = self._model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+            call.output = self._model(**inputs, use_cache=False).logits
         except _Done:
             pass
         finally:
@@ -87,8 +95,14 @@ class Cuts:
 
     def _embed(self, module: nn.Embedding, forward: Callable[..., Tensor], ids: Tensor) -> Tensor:
         if 0 in self._call.blocks:
-            return forward(ids)
-        return torch.zeros((*ids.shape, module.embedding_dim), dtype=module.weight.dtype, device=ids.device)
+            return forward(ids).to(self._dtype)
+        return torch.zeros((*ids.shape, module.embedding_dim), dtype=self._dtype, device=ids.device)
+
+    def _head(self, forward: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        if self._call.until_head:
+            self._call.output = rows
+            raise _Done
+        return forward(rows)
 
     def _layer(self, block: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call, length = self._call, self._layout.outputs[block - 1]

@@ -1,42 +1,47 @@
 """A causal language model of transformers, as a chain of units: embedding, layers and head."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ringlet._models.config import digest_of_settings
-from ringlet._pipeline.planning.estimate import Cost
 from ringlet._recipe import Recipe
-from ringlet.torch._stage import devices, profile
-from ringlet.torch._stage.hf import architecture, lora
+from ringlet.torch._stage import devices
+from ringlet.torch._stage.arithmetic import BFLOAT16, EXACT, fastest
+from ringlet.torch._stage.compiler import Compiler
+from ringlet.torch._stage.hf import architecture, attention, batches, head, lora
 from ringlet.torch._stage.hf.cuts import Cuts, Layout
 from ringlet.torch._stage.hf.stored_names import StoredNames
-from ringlet.torch._stage.model import MicroBatch, Model, Objective, Pass, Slot, Unit, move_buffers, slots_of
+from ringlet.torch._stage.model import Model
+from ringlet.torch._stage.units import MicroBatch, Pass, Slot, Unit, move_buffers, slots_of
 from ringlet.torch._stage.weights import Weights
 
-IGNORED = -100
-# The logits of a micro-batch can outweigh the layers, so they are made for this many bytes at a time.
-CHUNK_BYTES = 32 << 20
-# With fewer positions in a chunk, reading the head's weights would take longer than using them.
-LEAST_CHUNK = 64
-# Layers are timed on this many tokens at most, and the head on this much of its vocabulary.
-TIMED_TOKENS = 256
-TIMED_VOCABULARY = 4096
+# The tokens in a micro-batch of a model with dropout.
+FIXED_CAPACITY = 512
 
 
 class LanguageModel(Model):
+    root: Any
+
     def __init__(
         self, config: Any, layout: Layout, weights: Weights, recipe: Recipe, device: torch.device
     ) -> None:
-        lora_rank, dtype = recipe.lora_rank, getattr(torch, recipe.dtype)
+        lora_rank, stored = recipe.lora_rank, getattr(torch, recipe.dtype)
+        way = EXACT if stored == torch.float32 else fastest(device)
+        self._way = way if lora_rank or way == BFLOAT16 else EXACT
         # Adam's small steps would be lost in bfloat16, so weights that are trained stay in float32.
-        super().__init__(device, autocast=lora_rank is None and dtype != torch.float32)
-        self._dtype = dtype if lora_rank else torch.float32
-        self.root = model = architecture.build(config, self._dtype, empty=True)
+        super().__init__(device, autocast=not lora_rank and way == BFLOAT16)
+        self.adapted, self.exact = bool(lora_rank), self._way == EXACT
+        self.activations: torch.dtype
+        self.activations, self.multiplied = way if lora_rank else EXACT
+        self.converted = weights.dtype != (stored if lora_rank else torch.float32)
+        self.root = model = architecture.build(config, self.activations, empty=True)
+        self.head: Any = model.get_output_embeddings()
+        self._linear_head = type(self.head) is nn.Linear
         model.requires_grad_(lora_rank is None)
         self._weights, self._names, self._seed = weights, StoredNames(model, weights), recipe.seed
         self.identity = {
@@ -45,7 +50,7 @@ class LanguageModel(Model):
             "lora_rank": str(lora_rank),
         }
         self.former = weights.former
-        self._layout = layout
+        self.layout = layout
         self.tied = bool(layout.before & layout.after)
         # Stored buffers outside the layers. They are small, and `fetch` reads them on every machine.
         self._unread: dict[str, Slot] = {}
@@ -55,62 +60,111 @@ class LanguageModel(Model):
         if lora_rank:
             self._add_adapters(config, layout, lora_rank, recipe.lora_routers)
         self.untrained = sorted(weights.shapes.keys() - self.trained.keys())
-        self._vocabulary, self._width = model.get_output_embeddings().weight.shape
-        self._chunk = max(CHUNK_BYTES // (4 * self._vocabulary), LEAST_CHUNK)
-        self._known_ids = min(self._vocabulary, model.get_input_embeddings().num_embeddings)
+        if lora_rank:
+            self._keep_as_stored(stored)
+        self._known_ids = min(len(self.head.weight), model.get_input_embeddings().num_embeddings)
         tables = {module for slot in self.units[0].slots.values() for module, _ in slot.places}
         learned = any(isinstance(m, nn.Embedding) for m in tables - {model.get_input_embeddings()})
         #: The most tokens in a sequence, if positions come from a table.
         self.longest = getattr(config.get_text_config(), "max_position_embeddings", None) if learned else None
         move_buffers(model, device)
-        self._cuts = Cuts(model, layout)
+        if layout.packs:
+            attention.install(model)
+        if lora_rank and self._linear_head:
+            self.head.forward = self._linear
+        self._cuts = Cuts(model, layout, self.activations)
+        self.random = architecture.is_random(config)
+        self.joiner = batches.Joiner(layout.packs, architecture.fixed_positions(config))
+        #: The fast paths, until `costs` has proved others.
+        self.kernel: attention.Kernel = attention.in_turn
+        self.fused, self.compiler = False, Compiler(device, self.exact)
         for unit in range(len(self.units)):
             self.unload(unit)
 
+    @property
+    def paths(self) -> str:
+        """The fast paths that are taken, in words."""
+        packed = "packed" if self.layout.packs else "padded by length"
+        return ", ".join(
+            filter(None, [str(self._way), packed, attention.in_words(self.kernel), "fused loss" * self.fused])
+        )
+
     def prepare(self, batch: Any) -> MicroBatch:
-        if not isinstance(batch, Mapping) or "input_ids" not in batch:
-            raise TypeError(f"A micro-batch must be a mapping with input_ids, not a {type(batch).__name__}.")
-        if unknown := sorted(set(batch) - {"input_ids", "labels", "attention_mask"}):
-            raise ValueError(f"A micro-batch has input_ids, labels and attention_mask, and no {unknown[0]}.")
-        given = {name: torch.as_tensor(value).cpu() for name, value in batch.items() if value is not None}
-        ids = given["input_ids"]
-        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
-            raise ValueError(
-                f"input_ids must be integers of shape [examples, tokens], not {list(ids.shape)}."
-            )
-        if wrong := [name for name, value in given.items() if value.shape != ids.shape]:
-            raise ValueError(f"{wrong[0]} must have the shape of input_ids, {list(ids.shape)}.")
-        if self.longest and ids.shape[1] > self.longest:
-            raise ValueError(f"This model takes {self.longest} tokens at most, and was given {ids.shape[1]}.")
-        ids, mask = ids.long(), given.get("attention_mask", torch.ones_like(ids)).long()
-        labels = given.get("labels", ids.masked_fill(mask == 0, IGNORED)).long()
-        for name, values in ("input_ids", ids), ("labels", labels[labels != IGNORED]):
-            if len(outside := values[(values < 0) | (values >= self._known_ids)]):
-                raise ValueError(
-                    f"{name} has the token {int(outside[0])}, and the model's tokens run from 0 to "
-                    f"{self._known_ids - 1}. Is the tokenizer this model's own?"
-                )
-        targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-        return MicroBatch(ids, targets, int((targets != IGNORED).sum()), int(mask.sum()), mask)
+        return batches.checked(batch, self._known_ids, self.longest)
+
+    def pieces(self, given: list[MicroBatch]) -> list[MicroBatch]:
+        """Dropout's masks follow the micro-batches, so with dropout those must not depend on the plan."""
+        examples = [example for batch in given for example in batches.examples_of(batch)]
+        return self.joiner.join(examples, FIXED_CAPACITY) if self.random else examples
+
+    def join(self, pieces: list[MicroBatch], capacity: int) -> list[MicroBatch]:
+        return self.joiner.join(pieces, capacity)
+
+    def continuation(self, tokens: list[int], before: MicroBatch | None) -> MicroBatch:
+        """What gives the token after `tokens`, if `before` has given the last of them."""
+        if not self.layout.packs:  # Its layers may keep more than keys and values.
+            return self.prepare({"input_ids": [tokens]})
+        positions = torch.arange(len(tokens) - 1 if before else 0, len(tokens))[None]
+        ids, cache = torch.tensor(tokens)[positions], before.cache if before else {}
+        return MicroBatch(ids, ids, 0, ids.numel(), torch.ones_like(ids), (ids.numel(),), positions, cache)
 
     def forward(self, units: range, hidden: Tensor, batch: MicroBatch, how: Pass) -> Tensor:
-        if not units:
-            return hidden
-        assert batch.mask is not None
-        return self._run(units, hidden, batch.inputs.to(self.device), batch.mask.to(self.device), how)
+        self.compiler.begin_pass()
+        return self.run(units, hidden, batch, how) if units else hidden
 
-    def outputs(self, hidden: Tensor, batch: MicroBatch, how: Pass) -> Iterator[tuple[Tensor, Tensor]]:
-        targets = batch.targets.flatten().to(self.device)
-        labelled = (targets != IGNORED).nonzero().flatten()
-        for chunk in labelled.tensor_split(-(-batch.count // self._chunk)) if batch.count else ():
+    def score(
+        self, hidden: Tensor, batch: MicroBatch, how: Pass, scale: float | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """For each labelled position: a row that depends on `hidden`, and its loss.
+
+        Given a `scale`, also that loss's gradient for the row, times the scale. A trained head gets its own.
+        """
+        if not batch.count:
+            return hidden, hidden.new_zeros(0), None
+        labelled = (batch.targets.flatten() != batches.IGNORED).nonzero().flatten()
+        places, targets = devices.to_device(
+            torch.stack([labelled, batch.targets.flatten()[labelled]]), self.device
+        )
+        rows, scorer = (
+            hidden.flatten(0, 1).index_select(0, places),
+            head.by_autograd(partial(self.logits, how=how)),
+        )
+        if self.layout.plain_head:
+            rows = self._run_head(rows, how, until_head=True)
+            scorer = self._table().score if self.fused else head.by_autograd(self._linear)
+        count, found = -(-len(rows) // head.rows_in_chunk(len(self.head.weight), self.device)), []
+        for chunk in zip(rows.tensor_split(count), targets.tensor_split(count), strict=True):
             how.check()
-            yield self.logits(hidden.flatten(0, 1)[chunk], how), targets[chunk]
+            found.append(scorer(*chunk, scale))
+        losses, gradients = zip(*found, strict=True)
+        return rows, torch.cat(losses), None if scale is None else torch.cat(gradients)
 
     def logits(self, hidden: Tensor, how: Pass) -> Tensor:
-        """For a row of positions. Each goes through the head as a sequence of its own."""
-        ids = torch.zeros((len(hidden), 1), dtype=torch.long, device=self.device)
-        head = range(len(self.units) - 1, len(self.units))
-        return self._run(head, hidden.unsqueeze(1), ids, torch.ones_like(ids), how).squeeze(1).float()
+        """For a row of positions."""
+        return self._run_head(hidden, how, until_head=False)
+
+    def run(
+        self, units: range, hidden: Tensor, batch: MicroBatch, how: Pass, until_head: bool = False
+    ) -> Tensor:
+        """As `Cuts.run`."""
+
+        def run_unit(block: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
+            unit = self.layout.unit_of(block)
+            key = how.key if block in self.layout.starts else (*how.key, block)
+            call = partial(self.compiler.run, self.units[unit].signature, forward)
+            return self.run_unit(unit, how._replace(key=key), call, *args, **kwargs)
+
+        given = {"input_ids": batch.inputs, "attention_mask": batch.mask, "position_ids": batch.positions}
+        inputs = {
+            name: devices.to_device(each, self.device) for name, each in given.items() if each is not None
+        }
+        pack = None
+        if batch.lengths:
+            past = 0 if batch.cache is None or batch.positions is None else int(batch.positions[0, 0])
+            pack = attention.Pack.of(self.kernel, batch.lengths, self.device, cache=batch.cache, past=past)
+        devices.seed(self.device, *how.key, units.start)
+        with self.arithmetic(), attention.packed(pack):
+            return self._cuts.run(units, hidden, inputs, run_unit, until_head)
 
     def fetch(self, names: Collection[str]) -> None:
         self._weights.fetch(self._names.stored([*names, *self._unread]))
@@ -133,69 +187,31 @@ class LanguageModel(Model):
         super().unload(unit)
         if self.units[unit].role:  # What surrounds the layers still runs, on zeros that take no memory.
             for slot in self.units[unit].slots.values():
-                zero = torch.zeros((), dtype=slot.meta.dtype, device=self.device)
+                zero = torch.zeros((), dtype=slot.working or slot.meta.dtype, device=self.device)
                 slot.fill(zero.expand(slot.meta.shape)).requires_grad_(False)
 
-    def measure(self, example: MicroBatch, room: int, objective: Objective) -> list[Cost]:
-        examples, length = example.inputs.shape
-        ids = example.inputs[:1, :TIMED_TOKENS].to(self.device)
-        with torch.no_grad():  # The layers' input may be of another width than the embedding's.
-            shape = self._run(range(1, 1), ids, ids, None, Pass())
-        output = shape.nbytes * examples * length // ids.shape[1]
-        costs: dict[object, Cost] = {}
-        for number, unit in enumerate(self.units):
-            if unit.layers and unit.signature not in costs:
-                fits = unit.nbytes + unit.trained_bytes <= room
-                costs[unit.signature] = self._measure_layer(number, shape, example) if fits else Cost()
-        chain = [costs.get(unit.signature, Cost()) for unit in self.units[:-1]]
-        chain.append(self._measure_head(example))
-        converted = self._weights.dtype != self._dtype
-        return [
-            profile.complete(cost, output, [(s.meta, s.trained) for s in slots.values()], converted)
-            for cost, slots in zip(chain, map(self._used_by, self.units), strict=True)
-        ]
+    def _run_head(self, rows: Tensor, how: Pass, until_head: bool) -> Tensor:
+        """Each row goes through as a sequence of its own."""
+        ids, last = torch.zeros((len(rows), 1), dtype=torch.long), len(self.units) - 1
+        batch = MicroBatch(ids, ids, 0, len(ids), torch.ones_like(ids), (1,) * self.layout.packs)
+        return self.run(range(last, last + 1), rows.unsqueeze(1), batch, how, until_head).squeeze(1)
 
-    def _used_by(self, unit: Unit) -> dict[str, Slot]:
-        return unit.slots | self.units[-1].slots if self.tied and unit is self.units[0] else unit.slots
+    def _table(self) -> head.Table:
+        return head.Table(self.head.weight, self.head.bias, self.multiplied)
 
-    def _measure_layer(self, unit: int, shape: Tensor, example: MicroBatch) -> Cost:
-        def forward(length: int) -> Tensor:
-            ids = torch.zeros((1, length), dtype=torch.long, device=self.device)
-            hidden = torch.randn_like(shape[:, :length]).requires_grad_()
-            return self._run(range(unit, unit + 1), hidden, ids, torch.ones_like(ids), Pass())
-
-        (examples, length), timed = example.inputs.shape, shape.shape[1]
-        with self.random_weights(unit) as weights:
-            seconds, forward_seconds = profile.timed(lambda: forward(timed), self.device)
-            kept = profile.kept_at(length, timed, forward, weights)
-        factor = examples * length / timed
-        return Cost(factor * seconds, factor * forward_seconds, examples * kept)
-
-    def _measure_head(self, example: MicroBatch) -> Cost:
-        """On a slice of the vocabulary, as the whole head may be more than this machine can hold."""
-        rows, words = min(example.inputs.numel(), self._chunk), min(self._vocabulary, TIMED_VOCABULARY)
-        hidden = torch.randn((rows, self._width), dtype=self._dtype, device=self.device, requires_grad=True)
-        weight = torch.randn((words, self._width), dtype=self._dtype, device=self.device) / self._width
-        weight.requires_grad_(not self._adapters)
-        targets = torch.zeros(rows, dtype=torch.long, device=self.device)
-
-        def forward() -> Tensor:
-            with self.arithmetic():
-                return functional.cross_entropy(functional.linear(hidden, weight).float(), targets)
-
-        seconds, _ = profile.timed(forward, self.device)
-        # The logits, their logarithms, and the gradient of either.
-        scratch = 3 * 4 * rows * self._vocabulary
-        return Cost(seconds * example.count / rows * self._vocabulary / words, scratch=scratch)
-
-    def _run(self, units: range, hidden: Tensor, ids: Tensor, mask: Tensor | None, how: Pass) -> Tensor:
-        def run_unit(block: int, *args: Any, **kwargs: Any) -> Any:
-            key = how.key if block in self._layout.starts else (*how.key, block)
-            return self.run_unit(self._layout.unit_of(block), how._replace(key=key), *args, **kwargs)
-
-        devices.seed(self.device, *how.key, units.start)
+    def _linear(self, rows: Tensor) -> Tensor:
         with self.arithmetic():
-            return self._cuts.run(units, hidden, ids, mask, run_unit)
+            return self._table().logits(rows)
+
+    def _keep_as_stored(self, stored: torch.dtype) -> None:
+        """The layers' frozen matrices, and the two tables. The other tensors are small."""
+        tables = {self.head, self.root.get_input_embeddings()} if self._linear_head else set()
+        for name, slot in (item for unit in self.units for item in unit.slots.items()):
+            module, matrix = slot.places[0][0], isinstance(slot.meta, nn.Parameter) and slot.meta.ndim > 1
+            if matrix and not slot.trained and (module in tables or self.layout.block_of(name)):
+                if module not in tables:
+                    slot.working = self.multiplied if lora.is_multiplied(module) else slot.meta.dtype
+                slot.meta = nn.Parameter(slot.meta.to(stored), requires_grad=False)
 
     def _divide(self, slots: dict[str, Slot], layout: Layout) -> list[Unit]:
         spans = itertools.pairwise(layout.starts[:-1])

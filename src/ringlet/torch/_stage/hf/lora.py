@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ringlet.torch._stage import devices
-from ringlet.torch._stage.model import Slot
+from ringlet.torch._stage.arithmetic import product
+from ringlet.torch._stage.units import Slot
 
 # lora_alpha divided by the rank.
 SCALE = 2
@@ -39,7 +40,7 @@ def targets_of(model: nn.Module, layers: str, routers: bool) -> dict[str, nn.Mod
 def attach(name: str, module: Any, rank: int) -> dict[str, Slot]:
     """Add an adapter to `module`. Its slots are named as in adapter_model.safetensors."""
     outputs, inputs = reversed(module.weight.shape) if _transposed(module) else module.weight.shape
-    module.register_forward_hook(_adapt)
+    module.forward = MethodType(_adapt, module)  # With a partial, each layer would be compiled anew.
     return {
         f"base_model.model.{name}.{part}.weight": Slot(
             nn.Parameter(torch.empty(shape, dtype=torch.float32, device="meta")),
@@ -48,6 +49,12 @@ def attach(name: str, module: Any, rank: int) -> dict[str, Slot]:
         )
         for part, shape in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank)))
     }
+
+
+def is_multiplied(module: nn.Module) -> bool:
+    """Whether its own weight goes through `product`."""
+    adapted = getattr(module.forward, "__func__", None) is _adapt
+    return adapted and (type(module) is nn.Linear or _transposed(module))
 
 
 def initial(name: str, shape: torch.Size, seed: int) -> Tensor:
@@ -83,6 +90,14 @@ def _transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
-def _adapt(module: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    change = functional.linear(functional.linear(args[0].float(), module.lora_A), module.lora_B)
-    return torch.add(output, change, alpha=SCALE).to(output.dtype)
+def _adapt(module: Any, inputs: Tensor) -> Tensor:
+    """The adapter's weights are kept in float32, and multiply in the layer's type."""
+    rows, weight = inputs.reshape(-1, inputs.shape[-1]), module.weight
+    if type(module) is nn.Linear or _transposed(module):
+        output = product(rows, weight if _transposed(module) else weight.T)
+        output = output if module.bias is None else output.add_(module.bias)
+    else:
+        output = type(module).forward(module, inputs).flatten(0, -2).clone()
+    narrow = rows.to(output.dtype) @ module.lora_A.to(output.dtype).T
+    output = output.addmm_(narrow * SCALE, module.lora_B.to(output.dtype).T)
+    return output.view(*inputs.shape[:-1], output.shape[-1])

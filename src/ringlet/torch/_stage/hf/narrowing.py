@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ringlet.torch._stage.hf.architecture import is_a_chance
+
 # The largest value that a copy has of each setting. Nothing else depends on these.
 _FREE_SIZES = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 64),
@@ -29,7 +31,6 @@ _NARROW_HEADS = {
 # Text never reaches a tower for images or sound.
 _TOWERS = {"depth": 1, "embed_dim": 32, "out_hidden_size": 32}
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "num_kv_heads")
-_RANDOM = ("drop", "jitter")
 
 Caps = dict[str, int]
 
@@ -56,7 +57,7 @@ def _copy(config: Any, caps_for: Callable[[Any], Caps]) -> Any:
         for name, value in list(vars(part).items()):
             if name in ("pad_token_id", "bos_token_id", "eos_token_id") and value is not None:
                 setattr(part, name, 1)
-            elif isinstance(value, float) and any(word in name for word in _RANDOM):
+            elif is_a_chance(name, value):
                 setattr(part, name, 0.0)
         if by_layer:
             part.per_layer_config = {

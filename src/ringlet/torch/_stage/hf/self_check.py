@@ -4,9 +4,11 @@ Some models repeat layers, change their own weights as they run, or add a routin
 such models would be out of date with the next release of transformers, so each is tried instead.
 """
 
+import contextlib
 import functools
 import json
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,12 +19,13 @@ from ringlet._recipe import Recipe
 from ringlet._text import printable
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.hf import architecture
+from ringlet.torch._stage.hf.batches import IGNORED
 from ringlet.torch._stage.hf.cuts import Layout
-from ringlet.torch._stage.hf.language_model import IGNORED, LanguageModel
+from ringlet.torch._stage.hf.language_model import LanguageModel
 from ringlet.torch._stage.hf.narrowing import narrow_copies
 from ringlet.torch._stage.hf.tracing import Trace
-from ringlet.torch._stage.model import Pass
-from ringlet.torch._stage.objectives import NextToken
+from ringlet.torch._stage.objectives import next_token
+from ringlet.torch._stage.units import Pass
 from ringlet.torch._stage.weights import Weights
 
 CPU = torch.device("cpu")
@@ -52,8 +55,11 @@ def _verified(settings: str) -> Layout:
             except Exception as error:
                 failure = failure or error
                 continue
+            with contextlib.suppress(Exception):  # It is then padded, which is tried below.
+                if not _compare(small, whole, packed := replace(whole.layout, packs=True)):
+                    return packed
             try:
-                difference = _compare(small, whole)
+                difference = _compare(small, whole, whole.layout)
             except Exception as error:
                 reason = (
                     "it does not run when it is cut between its layers, which may share more than their "
@@ -89,9 +95,16 @@ class _Whole(Weights):
         self.training = self._probe(model, ids)
 
         trace = Trace(model)
+        head, made = model.get_output_embeddings(), []
+        head.register_forward_hook(lambda module, args, logits: made.append(logits.clone()))
         with _limited_memory():
-            self.loss = model.train(self.training)(**self.batch, use_cache=False).loss
-        self.layout, self.gradients = trace.layout(self.loss), _gradients(self.loss, parameters)
+            output = model.train(self.training)(**self.batch, use_cache=False)
+        self.loss = output.loss
+        plain = type(head) is nn.Linear and len(made) == 1 and torch.equal(made[0], output.logits)
+        self.layout, self.gradients = (
+            replace(trace.layout(self.loss), plain_head=plain),
+            _gradients(self.loss, parameters),
+        )
 
     @torch.no_grad()
     def _probe(self, model: Any, ids: Tensor) -> bool:
@@ -116,11 +129,14 @@ class _Whole(Weights):
         return tensor
 
 
-def _compare(config: Any, whole: _Whole) -> str:
+def _compare(config: Any, whole: _Whole, layout: Layout) -> str:
     """How the pieces differ from the whole, if they do. Each runs while no other is loaded."""
-    model = LanguageModel(config, whole.layout, whole, Recipe(lora_rank=None), CPU)
+    model = LanguageModel(config, layout, whole, Recipe(lora_rank=None), CPU)
     model.root.train(whole.training)
-    batch, last = model.prepare(whole.batch), len(model.units) - 1
+    batch, last, embedded = model.prepare(whole.batch), len(model.units) - 1, []
+    if layout.packs:
+        (batch,) = model.join(model.pieces([batch]), whole.batch["input_ids"].numel())
+        model.root.get_input_embeddings().register_forward_hook(lambda *call: embedded.append(call[-1]))
     hidden, pieces = batch.inputs, []
     for unit in range(last + 1):
         held = {0, last} if model.tied and unit in (0, last) else {unit}
@@ -128,8 +144,10 @@ def _compare(config: Any, whole: _Whole) -> str:
             pieces.append(model.load(each, model.units[each].slots, model.initial))
         if unit < last:
             hidden = model.forward(range(unit, unit + 1), hidden, batch, Pass())
+        elif layout.packs and _leaks(embedded[0], hidden, batch.lengths[0]):
+            return "one example sees another"
         else:
-            loss = torch.stack(list(NextToken().losses(model, hidden, batch, Pass()))).sum() / batch.count
+            loss = next_token(model, hidden, batch, Pass(), 1 / batch.count) / batch.count
         for each in held:
             model.unload(each)
     if not torch.allclose(loss, whole.loss, rtol=1e-5, atol=1e-5):
@@ -137,7 +155,6 @@ def _compare(config: Any, whole: _Whole) -> str:
             "cut between its layers it gives another loss than when whole. Its layers may share more than "
             "their output, or its loss may have another term than cross-entropy"
         )
-    loss.backward()  # type: ignore[no-untyped-call]
     floor = 1e-3 * max(float(gradient.norm()) for gradient in whole.gradients.values())
     for name, expected in whole.gradients.items():
         parts = [piece[name].grad for piece in pieces if name in piece]
@@ -145,6 +162,13 @@ def _compare(config: Any, whole: _Whole) -> str:
         if not (expected - found).norm() <= TOLERANCE * max(float(expected.norm()), floor):
             return f"cut between its layers it gives another gradient for {name} than when whole"
     return ""
+
+
+def _leaks(embedded: Tensor, hidden: Tensor, length: int) -> bool:
+    """A convolution or a recurrent state may carry too little over for the loss to show it."""
+    later = hidden[0, length:]
+    (gradient,) = torch.autograd.grad(later, embedded, torch.randn_like(later), retain_graph=True)
+    return bool(gradient[0, :length].any())
 
 
 def _gradients(loss: Tensor, parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
