@@ -76,6 +76,7 @@ def on_ringlet(job, split):
         return [{"input_ids": row} for row in job.ids(index).split(1)]
 
     settings = {"lora_rank": RANK, "lr": LR, "max_grad_norm": None, "checkpoint_every": 4, "on_plan": print}
+    settings["dtype"] = torch.float32
     with (
         ringlet.join(split, size=2, elastic=True) as group,
         ringlet.torch.Pipeline(group, job.folder, batches, split=split, **settings) as pipeline,

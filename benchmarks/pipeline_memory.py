@@ -8,46 +8,20 @@ the process's greatest resident size, with Python and the libraries. The hosts s
 """
 
 import contextlib
-import json
 import logging
 import re
 import resource
 import tempfile
 import time
-from pathlib import Path
 
 import click
 
-from benchmarks import harness
+from benchmarks import harness, shapes
 from benchmarks.harness import note, parse_rate, print_table
 from lab import Lab, report, results
 
 PATIENCE = 1800
-SHAPE = {
-    "vocab_size": 32000,
-    "hidden_size": 2048,
-    "intermediate_size": 5632,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-}
-
-
-def write_model(folder, layers):
-    """A file for each tensor, so that this process never holds the model either."""
-    import safetensors.torch
-    import torch
-    import transformers
-
-    config = transformers.LlamaConfig(**SHAPE, num_hidden_layers=layers, dtype="bfloat16")
-    with torch.device("meta"):
-        tensors = transformers.LlamaForCausalLM(config).state_dict()
-    for name, meta in tensors.items():
-        value = torch.ones(meta.shape) if meta.ndim == 1 else torch.empty(meta.shape).uniform_(-0.03, 0.03)
-        safetensors.torch.save_file({name: value.bfloat16()}, f"{folder}/{name}.safetensors")
-    index = {"weight_map": {name: f"{name}.safetensors" for name in tensors}}
-    Path(folder, "model.safetensors.index.json").write_text(json.dumps(index))
-    config.save_pretrained(folder)
-    return sum(meta.numel() for meta in tensors.values())
+SHAPE = shapes.SHAPES["tinyllama"]
 
 
 def member(folder, size, steps, dtype, micro_batches, tokens, **settings):
