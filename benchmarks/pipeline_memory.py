@@ -64,7 +64,11 @@ def member(folder, size, steps, dtype, micro_batches, tokens, **settings):
 def model_and_lab(layers):
     harness.enter_private_network()
     with tempfile.TemporaryDirectory() as folder, Lab() as lab:
-        parameters = lab.host().start(write_model, folder, layers).result(PATIENCE)
+        parameters = (
+            lab.host()
+            .start(shapes.write_model, folder, "tinyllama", num_hidden_layers=layers)
+            .result(PATIENCE)
+        )
         yield folder, f"{parameters / 1e9:.2f}B parameters", lab
 
 

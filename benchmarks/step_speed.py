@@ -1,10 +1,10 @@
 """Tokens a second of rank-16 LoRA on one machine: `ringlet finetune`, TRL, Unsloth and earlier commits.
 
     python -m benchmarks.step_speed --commit fb27e44
-    python -m benchmarks.step_speed --device cuda --model qwen3-8b --contenders ringlet,trl-4,unsloth --steps 20
+    python -m benchmarks.step_speed --device cuda --model qwen3-8b --contenders ringlet,trl-4,unsloth
 
 Each contender is a process of its own, and trains on the answers of the same chats, whose lengths are spread
-evenly from 0.3 to 1.7 times the mean. Padding is not counted, nor are the first steps. ringlet has its default
+evenly from 0.3 to 1.7 times the mean. Padding and the first steps are not counted. ringlet has its default
 options, and a run that is too short to compile for, unless it is `ringlet-long`. `trl-N` has micro-batches of
 N chats, and `trl-packed` joins 4 without padding. TRL has bfloat16 and no recomputing, which is its fastest.
 """

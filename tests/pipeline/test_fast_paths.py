@@ -254,4 +254,4 @@ def test_compiled_layers_share_one_graph_and_give_the_plain_results(tmp_path, mo
     assert said[-1].endswith("times as fast.")
     for capacity, recompute in (128, 0), (20, 3):
         assert_close(ours(model, trained, capacity, Pass(recompute=recompute)), plain(folder, model, trained))
-    assert len(graphs) == 1
+    assert len(graphs) == 1, torch._dynamo.utils.guard_failures

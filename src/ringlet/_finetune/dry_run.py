@@ -20,7 +20,7 @@ from ringlet._node.node import NodeOptions
 from ringlet._pipeline.planning.planner import DoesNotFit
 from ringlet._recipe import Resources
 from ringlet._settings import Settings
-from ringlet.torch._pipeline import RecipePipeline
+from ringlet.torch._pipeline import Listener, RecipePipeline
 from ringlet.torch._stage.feed import Feed
 from ringlet.torch._stage.weights import listed_only
 
@@ -45,7 +45,9 @@ def dry_run(asked: Request, source: Source, resources: Resources, reporter: Repo
         form(engine.node, alone.terms(), alone.timeout)
         try:
             with Group(engine) as group:
-                RecipePipeline(group, listed_only(origin), feed, recipe, resources, reporter.plan).close()
+                RecipePipeline(
+                    group, listed_only(origin), feed, recipe, resources, Listener(reporter.plan)
+                ).close()
         except DoesNotFit as shortage:
             reporter.dry_run(str(shortage))
         else:

@@ -96,5 +96,3 @@ def _check_vocabulary(dataset: Dataset, config: Any) -> None:
         raise ValueError(
             f"its tokenizer gives the token {highest}, but it has only {config.vocab_size} embeddings"
         )
-
-
