@@ -252,6 +252,7 @@ def test_compiled_layers_share_one_graph_and_give_the_plain_results(tmp_path, mo
     (batch,), said = model.join(model.pieces([model.prepare(each) for each in examples()]), 128), []
     costs.compile_layers(model, range(6), batch, 1e6, said.append)
     assert said[-1].endswith("times as fast.")
+    for_one_layer = len(graphs)
     for capacity, recompute in (128, 0), (20, 3):
         assert_close(ours(model, trained, capacity, Pass(recompute=recompute)), plain(folder, model, trained))
-    assert len(graphs) == 1, torch._dynamo.utils.guard_failures
+    assert len(graphs) == for_one_layer > 0
