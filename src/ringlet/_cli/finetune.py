@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import json
-import os
 import signal
 import sys
 from pathlib import Path
@@ -18,11 +17,9 @@ from ringlet._cli.workload import parse_bytes
 from ringlet._extras import require
 from ringlet._finetune.reporter import Event, Reporter
 from ringlet._finetune.request import Request
-from ringlet._network.security.home import home
 from ringlet._recipe import OPTIONS, Resources, checked, flag, kind_of
 
 _MODULES = ("torch", "transformers", "jinja2", "matplotlib")
-_COMPILED = "TORCHINDUCTOR_CACHE_DIR"
 _TYPES = {IntType: int, FloatType: float}
 
 
@@ -110,7 +107,6 @@ def take_part(
 ) -> None:
     """A fault in the data is reported before the seconds that it takes to import torch."""
     check_installed()
-    compiled = os.environ.get(_COMPILED, str(home() / "compiled"))  # torch sets it to a temporary folder.
     from ringlet._finetune import data
 
     start = None
@@ -121,7 +117,6 @@ def take_part(
     if start and start[0].dry_run:
         dry_run.dry_run(*start, resources, reporter)
     else:
-        os.environ[_COMPILED] = compiled
         member.take_part(start, output, resources, settings, reporter)
 
 

@@ -19,7 +19,7 @@ from ringlet.torch._pipeline import RecipePipeline
 def write_result(output: Output, job: Job, pipeline: RecipePipeline, weights: JobWeights) -> None:
     """Makes the one call to `pipeline.gather`. No more than one tensor is in memory at a time."""
     description, adapter = job.description, pipeline.adapter_config
-    dtype = "F32" if adapter else {name: code for code, name in DTYPES.items()}[description.recipe.dtype]
+    dtype = "BF16" if adapter is None and description.recipe.dtype == "bfloat16" else "F32"
     kinds = {name: (dtype, tuple(tensor.shape)) for name, tensor in pipeline.trained.items()}
     copied = {} if adapter else {name: weights.tensors[name] for name in pipeline.untrained}
     with output.writing(names.ADAPTER if adapter else names.MODEL) as file:

@@ -75,7 +75,9 @@ class Compiler:
             return run
 
         gains = {
-            mode: trial.gain(f"compiling ({mode})", path(PLAIN), path(mode), self._device, exact=self._exact)
+            mode: trial.gain(
+                f"compiling ({mode})", path(PLAIN), path(mode), self._device, exact=self._exact, seconds=3
+            )
             for mode in (COMPILED, GRAPHS)[: 1 + (self.graphs and self._device.type == "cuda")]
         }
         best = max(gains, key=gains.__getitem__)

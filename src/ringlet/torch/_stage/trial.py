@@ -18,7 +18,9 @@ TURNS, SECONDS = 5, 0.3
 Path = Callable[[], Sequence[Tensor]]
 
 
-def gain(name: str, plain: Path, fast: Path, device: torch.device, *, exact: bool) -> float:
+def gain(
+    name: str, plain: Path, fast: Path, device: torch.device, *, exact: bool, seconds: float = SECONDS
+) -> float:
     """How many times faster `fast` is. 0 if it fails here, or gives other tensors than `plain`."""
     expected, tolerance = plain(), TOLERANCE if exact else TOLERANCE_IN_16_BITS
     try:
@@ -26,11 +28,11 @@ def gain(name: str, plain: Path, fast: Path, device: torch.device, *, exact: boo
             if not (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm():
                 raise ArithmeticError("its results differ")
         times: dict[Path, list[float]] = {plain: [], fast: []}
-        while len(times[fast]) < 2 or (len(times[fast]) < TURNS and sum(map(sum, times.values())) < SECONDS):
-            for path, seconds in times.items():
+        while len(times[fast]) < 2 or (len(times[fast]) < TURNS and sum(map(sum, times.values())) < seconds):
+            for path, taken in times.items():
                 started = devices.clock(device)
                 path()
-                seconds.append(devices.clock(device) - started)
+                taken.append(devices.clock(device) - started)
     except Exception as error:  # Kernels, drivers and compilers each fail in their own way.
         log.info("%s cannot be used on %s: %s", name, device, str(error).strip().partition("\n")[0])
         return 0.0
