@@ -18,8 +18,8 @@ from ringlet._pipeline.planning import packing  # noqa: E402
 from ringlet._recipe import Recipe  # noqa: E402
 from ringlet.torch._stage import arguments, arithmetic, compiler, devices, trial  # noqa: E402
 from ringlet.torch._stage.hf import attention, blocked_attention, costs, language_model  # noqa: E402
+from ringlet.torch._stage.hf.objectives import next_token  # noqa: E402
 from ringlet.torch._stage.hf.self_check import verified_layout  # noqa: E402
-from ringlet.torch._stage.objectives import next_token  # noqa: E402
 from ringlet.torch._stage.units import Pass  # noqa: E402
 from ringlet.torch._stage.weights import of_language_model  # noqa: E402
 from tests.pipeline import jobs  # noqa: E402

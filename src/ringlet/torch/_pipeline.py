@@ -25,8 +25,8 @@ from ringlet.torch._stage.hf import costs
 from ringlet.torch._stage.hf.language_model import LanguageModel
 from ringlet.torch._stage.hf.self_check import verified_layout
 from ringlet.torch._stage.model import Objective
-from ringlet.torch._stage.objectives import Loss
 from ringlet.torch._stage.optimizer import AdamW
+from ringlet.torch._stage.sequence import Loss
 from ringlet.torch._stage.shard import TorchShard
 from ringlet.torch._stage.sharing import Sharing
 from ringlet.torch._stage.stage import TorchStage

@@ -10,9 +10,9 @@ from ringlet._models.config import configure
 from ringlet._recipe import Recipe
 from ringlet.torch._stage.hf import self_check
 from ringlet.torch._stage.hf.language_model import LanguageModel
+from ringlet.torch._stage.hf.objectives import next_token
 from ringlet.torch._stage.model import Model, Objective
-from ringlet.torch._stage.objectives import MeanLoss, next_token
-from ringlet.torch._stage.sequence import ModuleSequence
+from ringlet.torch._stage.sequence import MeanLoss, ModuleSequence
 from ringlet.torch._stage.weights import Weights, of_modules
 
 

@@ -1,7 +1,8 @@
 """A plain sequence of modules, as a chain of units."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ringlet.torch._stage.arithmetic import BFLOAT16, fastest
 from ringlet.torch._stage.model import Model, Objective
 from ringlet.torch._stage.units import MicroBatch, Pass, Unit, digest_of, move_buffers, slots_of
 from ringlet.torch._stage.weights import Weights
+
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class ModuleSequence(Model):
@@ -167,3 +170,22 @@ class ModuleSequence(Model):
 
 def _tracks(module: nn.Module) -> bool:
     return bool(getattr(module, "track_running_stats", False))
+
+
+@dataclass(frozen=True)
+class MeanLoss:
+    """The `Objective` of modules: the program's own function, which gives the mean over a micro-batch."""
+
+    function: Loss
+
+    def __call__(
+        self, model: ModuleSequence, hidden: Tensor, batch: MicroBatch, how: Pass, scale: float | None
+    ) -> Tensor:
+        output = model.output(hidden, how)
+        with model.arithmetic():
+            loss = self.function(output, batch.targets.to(model.device))
+        if not isinstance(loss, Tensor) or loss.ndim:
+            raise ValueError("loss must return one number as a tensor: the mean over its micro-batch.")
+        if scale is not None and loss.requires_grad:
+            (loss * (batch.count * scale)).backward()  # type: ignore[no-untyped-call]
+        return loss.detach().float() * batch.count

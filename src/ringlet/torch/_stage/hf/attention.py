@@ -108,13 +108,13 @@ def fastest(config: Any, length: int, dtype: torch.dtype, device: torch.device) 
     width, length = getattr(config, "head_dim", None) or config.hidden_size // heads, min(length, total)
     lengths = [length] * (total // length) + [5]
     shared = getattr(config, "num_key_value_heads", None) or heads
-    inputs: Any = [
+    query, key, value = inputs = [
         torch.randn(1, count, sum(lengths), width, dtype=dtype, device=device, requires_grad=True)
         for count in (heads, shared, shared)
     ]
     pack = Pack.of(in_turn, lengths, device)
     plain, tried = (
-        trial.with_gradients(functools.partial(k, *inputs, pack, width**-0.5), inputs)
+        trial.with_gradients(functools.partial(k, query, key, value, pack, width**-0.5), inputs)
         for k in (in_turn, fast)
     )
     gain = trial.gain(in_words(fast), plain, tried, device, exact=dtype == torch.float32)

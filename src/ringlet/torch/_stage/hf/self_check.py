@@ -23,8 +23,8 @@ from ringlet.torch._stage.hf.batches import IGNORED
 from ringlet.torch._stage.hf.cuts import Layout
 from ringlet.torch._stage.hf.language_model import LanguageModel
 from ringlet.torch._stage.hf.narrowing import narrow_copies
+from ringlet.torch._stage.hf.objectives import next_token
 from ringlet.torch._stage.hf.tracing import Trace
-from ringlet.torch._stage.objectives import next_token
 from ringlet.torch._stage.units import Pass
 from ringlet.torch._stage.weights import Weights
 
