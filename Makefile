@@ -22,6 +22,7 @@ demo: $(VENV)/$(if $(filter --finetune,$(ARGS)),.finetune,.demo) $(VENV)/.extens
 test: $(VENV)/.dev $(VENV)/.extension
 	$(BIN)/python -m compileall -q src lab tests
 	$(BIN)/python -m lab.models
+	$(BIN)/python -m lab.llama_cpp
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-versions: $(ENDS)

@@ -16,7 +16,7 @@ from lab.faults import flapping
 from lab.host import Host, Interface
 from lab.isolation import isolate
 from lab.local import Local
-from lab.needs import needs_commit, needs_model, needs_module, needs_namespaces, needs_tool
+from lab.needs import needs_commit, needs_llama_cpp, needs_model, needs_module, needs_namespaces, needs_tool
 from lab.network import Lab, Switch
 from lab.process import Process, ProcessError, RemoteError, alive, results, wait_until
 
@@ -34,6 +34,7 @@ __all__ = [
     "isolate",
     "listen",
     "needs_commit",
+    "needs_llama_cpp",
     "needs_model",
     "needs_module",
     "needs_namespaces",

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-MODELS = ["distilbert/distilgpt2"]
-_FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*", "vocab.*", "merges.txt"]
+MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+_FILES = ["*config.json", "*tokens_map.json", "model.safetensors", "tokenizer*", "vocab.*", "merges.txt"]
 
 
 def cached(name: str) -> str | None:

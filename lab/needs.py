@@ -43,6 +43,15 @@ def needs_model(name: str) -> str:
     return cached(name) or _lacking(f"{name} is not cached: run `python -m lab.models`")
 
 
+def needs_llama_cpp() -> tuple[Path, Path]:
+    """Return the folder of llama.cpp's converter, and its server."""
+    from lab.llama_cpp import CONVERTER, SERVER
+
+    if not (CONVERTER.exists() and SERVER.exists()):
+        _lacking("llama.cpp is not installed: install micromamba, and run `python -m lab.llama_cpp`")
+    return CONVERTER.parent, SERVER
+
+
 def needs_commit(commit: str, folder: Path) -> Path:
     """Unpack the source of an earlier commit into `folder`, and return what to put on PYTHONPATH."""
     archive = subprocess.run([needs_tool("git"), "-C", ROOT, "archive", commit, "src"], capture_output=True)

@@ -14,6 +14,9 @@ from ringlet._version import RELEASE
 # command -> "module:attribute" in this package. A module is imported only when its command is wanted.
 COMMANDS = {
     "finetune": "finetune:finetune",
+    "chat": "results:chat",
+    "evaluate": "results:evaluate",
+    "export": "results:export",
     "demo": "demo:demo",
     "bench": "bench:bench",
     "run": "run:run",

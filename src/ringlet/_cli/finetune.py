@@ -33,6 +33,14 @@ def _memory(context: click.Context, parameter: click.Parameter, text: str | None
     return size
 
 
+memory_option = click.option(
+    "--memory", callback=_memory, metavar="SIZE", help="What this machine may use, such as 12G."
+)
+device_option = click.option(
+    "--device", metavar="NAME", help="Such as cpu, cuda:1 or mps. [the best that is here]"
+)
+
+
 def _recipe_options(callback: Callback) -> Callback:
     """A flag for each setting that has a help text."""
     for name, option in reversed(list(OPTIONS.items())):
@@ -55,8 +63,8 @@ def _recipe_options(callback: Callback) -> Callback:
 @_recipe_options
 @click.option("--full", is_flag=True, help="Train all weights, and not an adapter.")
 @click.option("--dry-run", is_flag=True, help="Show the examples and this machine's plan, and train nothing.")
-@click.option("--memory", callback=_memory, metavar="SIZE", help="What this machine may use, such as 12G.")
-@click.option("--device", metavar="NAME", help="Such as cpu, cuda:1 or mps. [the best that is here]")
+@memory_option
+@device_option
 @join_options()
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON lines on standard output.")
 def finetune(

@@ -60,10 +60,11 @@ class TensorWriter:
         self._file, self._places = file, lay_out(kinds)
         self._start = file.write(write_header(self._places, {"format": "pt"}))
 
-    def write(self, name: str, tensor: torch.Tensor) -> None:
+    def write(self, name: str, tensor: torch.Tensor, start: int = 0) -> None:
+        """With `start`, it is a part of the tensor, which follows that many numbers."""
         place = self._places[name]
         flat = tensor.detach().to(getattr(torch, DTYPES[place.dtype])).contiguous().view(-1)
-        self._file.seek(self._start + place.data_offsets[0])
+        self._file.seek(self._start + place.data_offsets[0] + start * flat.itemsize)
         self._file.write(flat.view(torch.uint8).numpy().data)
 
 

@@ -50,6 +50,9 @@ class Folder:
         with ThreadPoolExecutor(8) as pool:
             return sorted((t for each in pool.map(self._list, self._shards) for t in each), key=_name)
 
+    def file(self, name: str) -> Path | None:
+        return self.folder / name if self._has(name, download=True) else None
+
     def read(self, shard: str, nbytes: int, offset: int) -> bytes:
         with (self.folder / shard).open("rb", buffering=0) as file:
             return os.pread(file.fileno(), nbytes, offset)
@@ -64,7 +67,7 @@ class Folder:
 
         def begin(shard: str) -> list[Future[Tensor]]:
             if shard not in begun:
-                self._file(shard)
+                self.file(shard)
                 begun[shard] = [pool.submit(self._hashed, tensor) for tensor in self._list(shard)]
             return begun[shard]
 
@@ -91,9 +94,6 @@ class Folder:
     def _has(self, name: str, *, download: bool = False) -> bool:
         return (self.folder / name).is_file()
 
-    def _file(self, name: str) -> Path | None:
-        return self.folder / name if self._has(name, download=True) else None
-
     def _lack(self, clause: str) -> ValueError:
         return ValueError(clause)
 
@@ -101,7 +101,7 @@ class Folder:
     def _shards(self) -> list[str]:
         if self._has(self._single):
             return [self._single]
-        if (index := self._file(_INDEX)) is None:
+        if (index := self.file(_INDEX)) is None:
             raise self._lack(
                 "it has no safetensors weights. Pickled weights are not loaded, as they can run code: "
                 "convert them with `save_pretrained`"

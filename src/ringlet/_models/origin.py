@@ -39,7 +39,7 @@ class Origin(Folder):
         super().__init__(folder)
         # What `from_pretrained` takes.
         self.name = self.hub.repository if self.hub else str(folder.resolve())
-        if (path := self._file(files.CONFIG)) is None:
+        if (path := self.file(files.CONFIG)) is None:
             adapter = (folder / "adapter_config.json").exists()
             raise ValueError("it is an adapter. Give its base model" if adapter else "it has no config.json")
         self.settings = files.settings(files.CONFIG, path.read_bytes(), dict)
@@ -48,11 +48,11 @@ class Origin(Folder):
     def tokenizer(self) -> Any:
         # transformers would take a file that it fails to download for one that the model does not have.
         wanted = [*files.TOKENIZER_FILES, *_TOKENIZER_EXTRAS]
-        wanted += () if self._file(files.TOKENIZER) else _VOCABULARIES
+        wanted += () if self.file(files.TOKENIZER) else _VOCABULARIES
         if self.hub and not self._trouble:
             wanted += filter(files.NAMED_TEMPLATE.fullmatch, self.hub.names_in(files.TEMPLATES))
         for name in wanted:
-            self._file(name)
+            self.file(name)
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 self.name,
@@ -66,12 +66,12 @@ class Origin(Folder):
         # With no files, transformers makes an empty tokenizer of the model's kind.
         if not getattr(tokenizer, "is_fast", False) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise self._lack("it has no tokenizer.json, nor files that convert to one")
-        if not tokenizer.chat_template and (path := self._file(_PROCESSORS_TEMPLATE)):
+        if not tokenizer.chat_template and (path := self.file(_PROCESSORS_TEMPLATE)):
             tokenizer.chat_template = files.settings(path.name, path.read_bytes()).get("chat_template")
         return tokenizer
 
     def files(self, tokenizer: Any) -> dict[str, bytes]:
-        paths = {name: self._file(name) for name in files.NAMES if name not in files.TOKENIZER_FILES}
+        paths = {name: self.file(name) for name in files.NAMES if name not in files.TOKENIZER_FILES}
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
             paths |= {name: Path(folder, name) for name in files.TOKENIZER_FILES}

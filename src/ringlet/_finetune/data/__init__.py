@@ -60,12 +60,20 @@ def load(
             said += [f"{listed([part])} is not read" for part in splits.files if part not in used]
             notes.append(f"Of the splits that --data-split can name, {', '.join(said)}")
     if validation:
-        with naming(validation):
-            splits = sources.find(validation, subset if validation == name else None)
-            own = splits.named("val", "dev", "eval", "test", "") or ""
-            if not (held := _read(name, splits, own, given, max_examples, notes)):
-                raise BadData("it has no examples")
+        other = held_out(validation, columns, subset if validation == name else None, max_examples, name)
+        held, notes = other.validation, notes + other.notes
     return Source(training, held, list(dict.fromkeys(notes)), max_examples)
+
+
+def held_out(name: str, columns: str | None, subset: str | None, most: int | None, beside: str) -> Source:
+    """Data for validation alone, from the split that is meant for that. `beside` is the command's DATA."""
+    with naming(name):
+        splits = sources.find(name, subset)
+        own, notes = splits.named("val", "dev", "eval", "test", "") or "", splits.notes
+        if not (held := _read(beside, splits, own, column_roles.parse(columns or ""), most, notes)):
+            raise BadData("it has no examples")
+    notes += [f"Of the splits of {name}, {listed([own])} is read"] * (len(splits.files) > 1)
+    return Source([], held, notes, most)
 
 
 def _read(

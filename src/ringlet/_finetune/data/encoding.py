@@ -58,7 +58,7 @@ def encode(
                 yield from ([window] for window in _windows(record.text, tokenizer, max_length))
                 continue
             passages, said = renderer.passages(record)
-            whole = [_tokenise(passage, tokenizer, exact=not first_format) for passage in passages]
+            whole = [tokenise(passage, tokenizer, exact=not first_format) for passage in passages]
             kept = [(ids[:max_length], mask[:max_length]) for ids, mask in whole if mask[:max_length].any()]
             overlong = any(len(ids) > max_length for ids, _ in whole)
             if kept:
@@ -83,7 +83,7 @@ def encode(
     if first_format or not held:
         rows, held = _hold_out(rows, seed, by_content=not first_format)
     others = len(rows)
-    if not first_format:
+    if rows and not first_format:
         keys = set(map(_key, held))
         if not (rows := [row for row in rows if _key(row) not in keys]):
             raise BadData("nothing is left to train on, as every row is also in the validation data")
@@ -107,7 +107,7 @@ def _reporting(items: Sequence[T]) -> Iterator[T]:
         yield item
 
 
-def _tokenise(passage: Passage, tokenizer: Any, exact: bool) -> Encoded:
+def tokenise(passage: Passage, tokenizer: Any, exact: bool = True) -> Encoded:
     text = passage.text
     begun = passage.templated or (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     found = tokenizer(text, add_special_tokens=not begun, return_offsets_mapping=True, verbose=False)
