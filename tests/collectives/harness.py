@@ -44,7 +44,7 @@ class Cluster:
                 encrypt=encrypt,
                 connect=lambda peers, rank=rank: [self.session(rank, peer) for peer in peers],
                 check=self._check,
-                executor=executors[rank % len(executors)],
+                native=executors[rank % len(executors)] == "c",
                 **options,
             )
             for rank in range(size)

@@ -47,7 +47,7 @@ class Scene:
             connect=lambda ranks: [Session(self.ours, b"o" * 32, b"p" * 32, self.aead)],
             check=check or self.stop,
             segment=segment,
-            executor=executor,
+            native=executor == "c",
         )
 
     def __enter__(self):

@@ -4,8 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+from ringlet import _kernels
 from ringlet._collectives.errors import LinkBroken
-from ringlet._collectives.executors import new_executor
+from ringlet._collectives.executors import NativeExecutor
 from ringlet._collectives.plan import (
     AWAITED,
     SEGMENT,
@@ -18,6 +19,7 @@ from ringlet._collectives.plan import (
     new_counters,
     table,
 )
+from ringlet._collectives.python_executor import PythonExecutor
 from ringlet._collectives.workspace import Workspace
 from ringlet._dtypes import Array
 from ringlet._network.security.session import Session
@@ -57,7 +59,7 @@ class Communicator:
         machine: str = "",
         segment: int = SEGMENT,
         window: int = WINDOW,
-        executor: str | None = None,
+        native: bool = True,
     ) -> None:
         self.members = tuple(members)
         self.rank = rank
@@ -67,7 +69,11 @@ class Communicator:
         self.place = Place(rank, tuple(order), segment, window)
         self._connect, self._interface = connect, interface
         self._counters = new_counters(self.size)
-        self._executor = new_executor(executor, self._counters, encrypt, check)
+        self._executor = (
+            NativeExecutor(_kernels.native, self._counters, encrypt, check)
+            if native and _kernels.native
+            else PythonExecutor(self._counters, encrypt, check)
+        )
         self._linked: set[int] = set()
         self._plans: dict[Hashable, Plan] = {}
         self._plan_bytes = 0

@@ -1,4 +1,4 @@
-"""The choice between the two executors, which run the same plans and speak the same bytes."""
+"""The executor in C. It runs the same plans as the one in Python, and speaks the same bytes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from types import ModuleType
 
 from ringlet import _kernels
 from ringlet._collectives.errors import LinkBroken, SignatureDiffers
-from ringlet._collectives.python_executor import PythonExecutor
 from ringlet._network import platform
 from ringlet._network.security import records
 from ringlet._network.security.session import Session
@@ -39,15 +38,3 @@ class NativeExecutor:
 def executor_name() -> str:
     """Which executor runs: "c", or "python" if there is no extension."""
     return "python" if _kernels.native is None else "c"
-
-
-def new_executor(
-    name: str | None, counters: array[int], encrypt: bool, check: Check
-) -> NativeExecutor | PythonExecutor:
-    """Without a name, the faster one that can run here."""
-    best = executor_name()
-    if name not in (None, "python", best):
-        raise ValueError(f"the {name} executor cannot run here")
-    if _kernels.native is None or (name or best) == "python":
-        return PythonExecutor(counters, encrypt, check)
-    return NativeExecutor(_kernels.native, counters, encrypt, check)
