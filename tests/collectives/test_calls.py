@@ -74,7 +74,7 @@ def test_a_call_describes_itself():
     assert reduce(X).call == "all_reduce(float32[4, 2], op=sum)"
     tree = AllReduce([X] * 1000, [X] * 1000, tuple(f"[{index}]" for index in range(1000)), "max")
     assert tree.call == "all_reduce(1000 arrays of 32000 bytes in all, op=max)"
-    assert tree.leaves()[7] == "[7]: float32[4, 2]"
+    assert tree.leaves[7] == "[7]: float32[4, 2]"
 
 
 def test_the_cache_of_plans_is_bounded(monkeypatch):

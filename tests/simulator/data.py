@@ -44,7 +44,7 @@ class Operation:
 
     def __init__(self, kind, cells, payload=None):
         self.kind, self.cells, self.payload = kind, cells, payload
-        self.call = f"{kind}({cells})"
+        self.call, self.leaves = f"{kind}({cells})", ()
         self.signature = zlib.crc32(self.call.encode()) << 30
 
     def begin(self, members):
@@ -52,9 +52,6 @@ class Operation:
 
     def adds_finite_values(self):
         return True
-
-    def leaves(self):
-        return []
 
 
 def input_cell(member, number, index):

@@ -23,12 +23,10 @@ class Operation(ABC):
         self.method = call.kind
         # A short text for errors, such as `all_reduce(float32[1024], op=sum)`.
         self.call = call.text
+        # One text for each leaf, such as `['b']: float32[3, 4]`.
+        self.leaves = call.leaves
         # The size of this member's input.
         self.nbytes = call.nbytes
-
-    def leaves(self) -> list[str]:
-        """One text for each leaf, such as `['b']: float32[3, 4]`."""
-        return list(self._call.leaves)
 
     def adds_finite_values(self) -> bool:
         return not self.summands or all_finite(self.summands, self._call.exponents)

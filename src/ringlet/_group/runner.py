@@ -134,7 +134,7 @@ class Runner:
         number, operation = self._number, self._current
         if operation is None or number != self._number:
             return None
-        leaves = tuple(leaf[:200] for leaf in operation.leaves()[:MAX_DESCRIBED_LEAVES]) if detailed else ()
+        leaves = tuple(leaf[:200] for leaf in operation.leaves[:MAX_DESCRIBED_LEAVES]) if detailed else ()
         call = Call(number, operation.signature, operation.call, leaves)
         return self._scope.describe(call) if self._scope else call
 
