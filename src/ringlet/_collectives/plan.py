@@ -209,7 +209,7 @@ class Builder:
         if not count:
             return
         sizes = _kernels.operand_bytes(code, count)
-        gathered = [n for operand, n in ((a, sizes[1]), (b, sizes[2])) if _within(operand, INPUT)]
+        gathered = [n for operand, n in ((a, sizes[1]), (b, sizes[2])) if INPUT <= operand < RESULT]
         if len(gathered) > 1 or sum(gathered) > MAX_GATHER:
             raise ValueError(f"a kernel may read one range of the input, of at most {MAX_GATHER} bytes")
         row = self._rows.setdefault((type(coefficients), coefficients), len(self._rows))
@@ -250,7 +250,3 @@ class Builder:
                 if operand < STAGING:
                     self._result_bytes = max(self._result_bytes, operand - RESULT + nbytes)
         self._lanes[lane].extend(INSTRUCTION.pack(action, after, target, amount, *operands, row))
-
-
-def _within(operand: Operand, buffer: Operand) -> bool:
-    return operand >> BUFFER_SHIFT == buffer >> BUFFER_SHIFT
