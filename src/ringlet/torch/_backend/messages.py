@@ -46,24 +46,6 @@ class MessageWork(Work):
         self._settle_when_done()
         return super().get_future()
 
-    def is_completed(self) -> bool:
-        self._look()
-        return super().is_completed()
-
-    def is_success(self) -> bool:
-        self._look()
-        return super().is_success()
-
-    def exception(self) -> BaseException | None:
-        self._look()
-        return super().exception()
-
-    def source_rank(self) -> int:
-        self._look()
-        return super().source_rank()
-
-    _source_rank = source_rank
-
     def _describe(self) -> str:
         peer = self._peer
         other = "any rank" if peer is None else f"rank {peer} ({self._group.members[peer].name})"

@@ -114,23 +114,29 @@ class Work(dist.Work):
             return self._future
 
     def is_completed(self) -> bool:
+        self._look()
         return self._done and (self._error is not None or self.wait())
 
     def is_success(self) -> bool:
-        return self._error is None
+        return self.exception() is None
 
     def exception(self) -> BaseException | None:
+        self._look()
         return self._error
 
     def synchronize(self) -> None:
         """Results are on their device before a call counts as done."""
 
     def source_rank(self) -> int:
+        self._look()
         if self.sender is None:
             raise ValueError(f"{self._describe()} has no source rank: only a finished recv has")
         return self.sender
 
     _source_rank = source_rank
+
+    def _look(self) -> None:
+        """For a call that no other thread completes: do so now, if it has ended."""
 
     def _describe(self) -> str:
         return self._kind
