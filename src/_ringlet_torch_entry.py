@@ -60,12 +60,12 @@ class _Unlisted(dict[str, Any]):
 
 
 def _create_group(options: Any, backend_options: object) -> Any:
-    from ringlet.torch._backend import create_group
+    from ringlet.torch._backend.startup import create_group
 
     return create_group(options, backend_options)
 
 
 def _rendezvous(url: str, **options: Any) -> Any:
-    from ringlet.torch._backend import rendezvous
+    from ringlet.torch._backend.startup import rendezvous
 
     return rendezvous(url, options.get("timeout"))

@@ -70,7 +70,7 @@ def test_jobs_with_separate_stores_stay_apart_and_a_store_serves_twice(monkeypat
     import torch
     import torch.distributed as dist
 
-    from ringlet.torch._backend import create_group
+    from ringlet.torch._backend.startup import create_group
 
     monkeypatch.setenv("RINGLET_INTERFACE", "127.0.0.1")
     stores = [dist.HashStore(), dist.HashStore()]
