@@ -5,10 +5,9 @@ import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from ringlet._membership.view import Members, View
-from ringlet._network.transport.mesh import Mesh, Topic
 from ringlet._topology.prober import Path
 from ringlet._topology.ring_order import Pair, Tiers, arrange, hops
 from ringlet._wire import Packed
@@ -57,14 +56,9 @@ class Survey:
     _tickets = itertools.count()
 
     def __init__(
-        self,
-        mesh: Mesh,
-        own: "asyncio.Queue[tuple[str, ProbeRequest]]",
-        view: View,
-        machines: Mapping[str, str],
+        self, send: Callable[[Members, ProbeRequest], None], view: View, machines: Mapping[str, str]
     ) -> None:
-        """`own` takes the requests to this member itself."""
-        self._mesh, self._own, self._view, self._machines = mesh, own, view, machines
+        self._send, self._view, self._machines = send, view, machines
         self._awaited: dict[tuple[str, int], asyncio.Future[None]] = {}
         self._findings: dict[str, Findings] = {}
         self._probes: Counter[Pair] = Counter()
@@ -156,10 +150,7 @@ class Survey:
 
     async def _ask(self, member: str, request: ProbeRequest, patience: float) -> None:
         answered = self._awaited[member, request.ticket] = asyncio.Future[None]()
-        if member == self._view.members[0]:
-            self._own.put_nowait((member, request))
-        else:
-            self._mesh.send([member], Topic.TOPOLOGY, request)
+        self._send((member,), request)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 await answered

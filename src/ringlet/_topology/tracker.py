@@ -139,7 +139,7 @@ class TopologyTracker:
         if self._view:
             self._send(self._view.members[:1], Stale())
 
-    def _send(self, members: Sequence[str], message: Findings | Outcome | Stale) -> None:
+    def _send(self, members: Sequence[str], message: ProbeRequest | Findings | Outcome | Stale) -> None:
         self._node.mesh.send(members, Topic.TOPOLOGY, message)
         if self._node.id in members:
             self._receive(self._node.id, message)
@@ -172,9 +172,7 @@ class TopologyTracker:
     async def _lead(self, view: View) -> None:
         while True:
             self._stale.clear()
-            self._survey = current = Survey(
-                self._node.mesh, self._requests, view, self._machines(view.members)
-            )
+            self._survey = current = Survey(self._send, view, self._machines(view.members))
             rearrange = await current.run(self._unexplored)
             self._send(view.members, Outcome(view.group, view.epoch, current.paths, rearrange))
             await asyncio.sleep(PAUSE_BETWEEN_SURVEYS)
