@@ -5,7 +5,7 @@ import ipaddress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from zeroconf import DNSAddress, DNSIncoming, DNSPointer, DNSService, DNSText
+from zeroconf import DNSAddress, DNSIncoming, DNSPointer, DNSService, DNSText, ServiceInfo
 
 MAX_INSTANCES = 512
 MAX_ADDRESSES = 16
@@ -75,8 +75,11 @@ class ServiceCache:
         entry.on_this_machine |= over_loopback
         if isinstance(record, DNSService):
             entry.server, entry.port = record.server_key, record.port
+        elif len(record.text) > MAX_TEXT:
+            entry.properties = None
         else:
-            entry.properties = _properties(record.text)
+            given = ServiceInfo(self.service, self.service, properties=record.text).decoded_properties
+            entry.properties = {key: value or "" for key, value in given.items() if key}
 
     def _announcement(self, instance: str) -> Announcement | None:
         entry = self._services.get(instance)
@@ -102,17 +105,3 @@ def _keep(table: dict[str, T], key: str, value: T) -> None:
     table[key] = value
     if len(table) > MAX_INSTANCES:
         del table[next(iter(table))]
-
-
-def _properties(text: bytes) -> dict[str, str] | None:
-    """The `key=value` strings of a TXT record (RFC 6763, section 6), or None if it is too large."""
-    if len(text) > MAX_TEXT:
-        return None
-    properties: dict[str, str] = {}
-    while text:
-        end = 1 + text[0]
-        key, _, value = text[1:end].decode(errors="replace").partition("=")
-        if key:
-            properties.setdefault(key, value)
-        text = text[end:]
-    return properties
