@@ -52,8 +52,8 @@ def _interfaces(settings: Settings) -> Finding:
         return ok("interfaces", ", ".join(f"{name} {a.ip}/{a.prefix}" for name, a in sorted(first.items())))
     loopback = {address.interface for address in local}
     states = [
-        f"{name} {'has no address' if facts.up else 'is down'}"
-        for name, facts in sorted(platform.interface_facts().items())
+        f"{name} {'has no address' if up else 'is down'}"
+        for name, up in sorted(platform.interfaces_up().items())
         if name not in loopback and (not settings.interface or name in settings.interface)
     ]
     which = "The chosen interface is not" if settings.interface else "No network interface is"

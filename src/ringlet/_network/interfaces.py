@@ -59,13 +59,14 @@ def check_selection(selection: Sequence[str]) -> None:
 
 def local_addresses(selection: Sequence[str]) -> list[LocalAddress]:
     """The usable addresses that `selection` picks, or all if it is empty, in a stable order."""
-    facts, unready = platform.interface_facts(), platform.unready_addresses()
+    up, unready = platform.interfaces_up(), platform.unready_addresses()
 
     def wanted(address: LocalAddress) -> bool:
-        fact = facts.get(address.interface)
-        if fact is None or not fact.up or (address.interface, address.ip) in unready:
+        if not up.get(name := address.interface) or (name, address.ip) in unready:
             return False
-        return any(_picks(choice, address) for choice in selection) if selection else not fact.reserved
+        if selection:
+            return any(_picks(choice, address) for choice in selection)
+        return not platform.is_reserved(name)
 
     return [address for address in _all_addresses() if wanted(address)]
 

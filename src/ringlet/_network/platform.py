@@ -23,7 +23,6 @@ import sys
 import tempfile
 import termios
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -287,18 +286,13 @@ def descriptor_advice(trouble: str) -> str:
     )
 
 
-class InterfaceFacts(NamedTuple):
-    up: bool
-    reserved: bool  # kept by the system for itself, so used only when asked for by name
-
-
-def interface_facts() -> dict[str, InterfaceFacts]:
+def is_reserved(interface: str) -> bool:
+    """Whether the system keeps it for itself, so that it is used only when asked for by name."""
     # AirDrop's radio links, and the private links to a Mac's own coprocessors.
-    reserved = ("awdl", "llw", "anpi") if is_macos() else ()
-    return {name: InterfaceFacts(up, name.startswith(reserved)) for name, up in _interface_states().items()}
+    return is_macos() and interface.startswith(("awdl", "llw", "anpi"))
 
 
-def _interface_states() -> dict[str, bool]:
+def interfaces_up() -> dict[str, bool]:
     """psutil lists the interfaces and then asks about each. One may vanish in between, as a Mac sleeps."""
     for _ in range(3):
         try:
