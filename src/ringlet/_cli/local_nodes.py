@@ -4,6 +4,7 @@ A node is a function `(settings, emit, **arguments)`. Each dict that it emits re
 of JSON. It exits when its standard input closes, so it cannot outlive the parent, however that ends.
 """
 
+import contextlib
 import importlib
 import json
 import logging
@@ -15,7 +16,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import click
 
@@ -30,7 +31,7 @@ Emit = Callable[[Event], None]
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
-class LocalNodes:
+class LocalNodes(contextlib.AbstractContextManager["LocalNodes"]):
     """Owns the child processes and their home, for one thread. Leaving the `with` block kills them."""
 
     def __init__(self, settings: Keywords) -> None:
@@ -47,9 +48,6 @@ class LocalNodes:
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._started = 0
         self._lines: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         for number in list(self._running):

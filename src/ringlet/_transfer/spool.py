@@ -5,7 +5,7 @@ import hashlib
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Self
+from typing import IO
 
 from ringlet._errors import RingletError
 from ringlet._network.security.records import BadRecord
@@ -19,7 +19,7 @@ class _Slot:
     received: int = 0
 
 
-class Spool:
+class Spool(contextlib.AbstractContextManager["Spool"]):
     """Entries by digest, whole or in part, in an unnamed temporary file. For one thread at a time.
 
     Nothing is loaded until all has arrived and been checked, and yet no second copy is held in memory.
@@ -29,9 +29,6 @@ class Spool:
         self._file: IO[bytes] | None = None
         self._slots: dict[bytes, _Slot] = {}
         self._end = 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         self.clear()

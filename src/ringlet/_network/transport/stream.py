@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from types import TracebackType
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -19,7 +18,7 @@ RECORD_SIZE = 256 << 10
 T = TypeVar("T")
 
 
-class Stream:
+class Stream(contextlib.AbstractContextManager["Stream"]):
     """Always encrypted. A call raises `OSError` once no byte has moved either way for `patience` seconds.
 
     While `suspect` says that the connection is probably dead, it raises after a second of that.
@@ -34,10 +33,7 @@ class Stream:
         self._sent = self._received = 0
         self._loop = asyncio.get_running_loop()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
