@@ -23,7 +23,6 @@ from ringlet._training.loop.agreement import Agreement
 from ringlet._training.loop.loop import Loop, LoopSchedule, Step
 from ringlet._training.loop.peers import LivePeers, close_predecessors
 from ringlet._training.loop.phases import StepScope
-from ringlet._training.loop.ports import Peers
 from ringlet._training.loop.replica import LiveReplica
 
 
@@ -132,18 +131,8 @@ def loop_on_store(group: Group, state: State, store: Store | None, schedule: Loo
     return loop
 
 
-def gather_bytes(group: Group, payload: bytes) -> dict[str, bytes]:
-    """Each member's payload, of any length, by its id."""
-    return group._peers.all_gather(payload)
-
-
-def peers_of(group: Group) -> Peers:
+def peers_of(group: Group) -> LivePeers:
     return group._peers
-
-
-def is_looping(group: Group) -> bool:
-    """Whether the program is inside `steps`."""
-    return group._peers.looping
 
 
 def copy_from_first(group: Group, state: Mapping[str, Any]) -> None:

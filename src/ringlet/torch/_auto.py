@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ringlet._api import Group, is_looping
+from ringlet._api import Group, peers_of
 from ringlet._collectives.compression import Compression
 from ringlet._errors import RingletError
 from ringlet._group.collectives import dispatcher_of
@@ -87,7 +87,7 @@ class Auto(Participant):
 
     def backward(self, loss: torch.Tensor | None, weight: float, average: Averaging, *, afresh: bool) -> None:
         """`afresh` in the first step with new members, where the link is measured before it is used."""
-        if self._optimizer and not self._enrolled and is_looping(self._group):
+        if self._optimizer and not self._enrolled and peers_of(self._group).looping:
             raise RuntimeError(
                 'With compression="auto" and an optimizer, put the Averager in the state of group.steps(...).'
             )
@@ -176,7 +176,7 @@ class Auto(Participant):
     def _note_step(self, began: float, ended: float) -> None:
         backward, previous, self._began = ended - began, self._began, began
         step = STEP_TO_BACKWARD * backward if previous is None else max(began - previous, backward)
-        self._chooser.note_step(step, backward, step if is_looping(self._group) else backward)
+        self._chooser.note_step(step, backward, step if peers_of(self._group).looping else backward)
 
     def _note_skips(self) -> None:
         """Loss scalers that have skipped different updates have different scales from then on."""
@@ -203,7 +203,7 @@ class Auto(Participant):
     def _after_update(self, optimizer: Any, *_: object) -> None:
         if self._stream:
             self._updated = int(not getattr(optimizer, "found_inf", False))  # A fused one skips by itself.
-            if not is_looping(self._group):
+            if not peers_of(self._group).looping:
                 self._stream.receive()
 
     def _on_close(self, error: BaseException | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import torch
 
-from ringlet._api import Group, copy_from_first, gather_bytes
+from ringlet._api import Group, copy_from_first, peers_of
 from ringlet._training.averaging.opening_broadcast import batches
 
 
@@ -17,7 +17,7 @@ def average_moments(group: Group, optimizer: Any, trained: Mapping[str, torch.Te
         for name, parameter in trained.items()
         for key, moment in _moments(optimizer.state.get(parameter, {})).items()
     }
-    lists = gather_bytes(group, msgspec.json.encode(list(own))).values()
+    lists = peers_of(group).all_gather(msgspec.json.encode(list(own))).values()
     common = set(own).intersection(*map(msgspec.json.decode, lists))
     for batch in batches({name: own[name] for name in sorted(common)}):
         group.all_reduce(batch, "mean")

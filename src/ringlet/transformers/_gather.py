@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ringlet._api import Group, gather_bytes
+from ringlet._api import Group, peers_of
 from ringlet._errors import MismatchError
 from ringlet._text import printable
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 def gather(group: Group, occasion: str, value: T, kind: Any) -> dict[str, T]:
     """The value of each member that is still there, by its id and in rank order."""
-    payloads = gather_bytes(group, msgspec.msgpack.encode((occasion, value), enc_hook=_plain))
+    payloads = peers_of(group).all_gather(msgspec.msgpack.encode((occasion, value), enc_hook=_plain))
     values = {}
     for member, payload in payloads.items():
         theirs, raw = msgspec.msgpack.decode(payload, type=tuple[str, msgspec.Raw])
