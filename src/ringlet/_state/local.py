@@ -12,8 +12,6 @@ class Local(Generic[T]):
     Arrays, lists, dicts and objects are loaded in place. Anything immutable is replaced in `value`.
     """
 
-    __module__ = "ringlet"
-
     def __init__(self, value: T) -> None:
         self.value = value
 

@@ -33,8 +33,6 @@ class Step:
     state, and goes on at the group's step.
     """
 
-    __module__ = "ringlet"
-
     def __init__(self, index: int, runner: Runner, failed: Callable[[BaseException], None]) -> None:
         #: The number of steps that the group has completed.
         self.index = index
