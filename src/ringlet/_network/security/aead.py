@@ -7,7 +7,7 @@ Python was built, and the C executor can call the same functions.
 import functools
 import importlib
 import time
-from typing import Any, Protocol
+from typing import Any
 
 import nacl.bindings  # noqa: F401 (it starts libsodium, which then picks its code for this processor)
 from cryptography.exceptions import InvalidTag
@@ -21,21 +21,9 @@ _TRIAL_BYTES = 256 << 10
 Bytes = bytes | bytearray | memoryview
 
 
-class Aead(Protocol):
+class SodiumAead:
     """Any thread may call it. `out` has exactly the length of what is written to it."""
 
-    name: str
-    key_size: int
-    nonce_size: int
-    tag_size: int
-
-    def seal(self, key: bytes, nonce: bytes, header: Bytes, payload: Bytes, out: memoryview) -> None: ...
-
-    def open(self, key: bytes, nonce: bytes, header: Bytes, sealed: Bytes, out: memoryview) -> bool:
-        """Returns whether the tag is right."""
-
-
-class SodiumAead:
     def __init__(self, name: str, prefix: str) -> None:
         def function(suffix: str) -> Any:
             return getattr(_sodium.lib, f"{prefix}_{suffix}")
@@ -56,6 +44,7 @@ class SodiumAead:
         self._encrypt(sealed, null, plain, len(plain), associated, len(associated), null, nonce, key)
 
     def open(self, key: bytes, nonce: bytes, header: Bytes, sealed: Bytes, out: memoryview) -> bool:
+        """Returns whether the tag is right."""
         given, associated, plain = self._borrow(key, nonce, sealed, header, out, -self.tag_size)
         null = _ffi.NULL
         return not self._decrypt(
@@ -97,10 +86,12 @@ class _Gcm:
         return True
 
 
+Aead = SodiumAead | _Gcm
+
 AEGIS = SodiumAead("AEGIS-128L", "crypto_aead_aegis128l")
 CHACHA = SodiumAead("ChaCha20-Poly1305", "crypto_aead_chacha20poly1305_ietf")
 # For pairing, which works between all releases.
-GCM: Aead = _Gcm()
+GCM = _Gcm()
 
 
 def fastest() -> SodiumAead:
