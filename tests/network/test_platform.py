@@ -64,7 +64,7 @@ def test_macos_facts(macos):
     assert platform.machine_id() != first
     assert "Local Network" in platform.unreachable_hint(OSError(errno.EHOSTUNREACH, ""))
     assert platform.unreachable_hint(OSError(errno.ECONNREFUSED, "")) == ""
-    detected = profile._detect.__wrapped__()
+    detected = profile.NodeProfile.detect.__wrapped__()
     assert (detected.chip, detected.gpu_memory) == ("Apple M4 Pro", detected.memory)
 
 

@@ -122,19 +122,15 @@ class Backend:
         save_frozen: bool = True,
     ) -> AsyncIterator[Step]:
         """As `Group.steps`, for `async for`. Cancelling it between two steps closes the backend."""
-
-        def close(cause: BaseException) -> None:
-            self._close(cause)
-
         group = await self._ring()
         loop = new_loop(
             group, count, state, checkpoint, checkpoint_every, drift_every, save_frozen=save_frozen
         )
         try:
-            step = await finished(in_thread(loop.enter), close)
+            step = await finished(in_thread(loop.enter), self._close)
             while step is not None:
                 yield step
-                step = await finished(in_thread(functools.partial(loop.finish, step)), close)
+                step = await finished(in_thread(functools.partial(loop.finish, step)), self._close)
         finally:
             loop.close()
 
@@ -228,7 +224,7 @@ async def started(settings: Settings, options: NodeOptions, make: Callable[[Engi
     return made[0]
 
 
-async def finished(future: concurrent.futures.Future[T], on_cancel: Callable[[BaseException], None]) -> T:
+async def finished(future: concurrent.futures.Future[T], on_cancel: Callable[[BaseException], object]) -> T:
     """If the caller is cancelled, `on_cancel` must end the work. The cancellation goes on after that."""
     try:
         return await _awaitable(future)

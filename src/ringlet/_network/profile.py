@@ -21,17 +21,13 @@ class NodeProfile(msgspec.Struct, frozen=True):
     chip: str = ""
 
     @staticmethod
+    @functools.cache
     def detect() -> "NodeProfile":
         """This machine's profile. GPU memory is that of all its GPUs; on Apple silicon, the main memory."""
-        return _detect()
-
-
-@functools.cache
-def _detect() -> NodeProfile:
-    memory = psutil.virtual_memory().total
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 0
-    gpu_memory = memory if platform.has_unified_memory() else _nvidia_memory() + _amd_memory()
-    return NodeProfile(memory, cores, gpu_memory, platform.chip_name())
+        memory = psutil.virtual_memory().total
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 0
+        gpu_memory = memory if platform.has_unified_memory() else _nvidia_memory() + _amd_memory()
+        return NodeProfile(memory, cores, gpu_memory, platform.chip_name())
 
 
 def _nvidia_memory() -> int:
