@@ -184,16 +184,12 @@ class AutoDiscoveryBackend(Backend):
     def _note(self, news: News) -> None:
         if not isinstance(news, PeerChange) or (info := news.peer.info) is None:
             return
-        if news.kind == "connected":
-            if info.id not in self._known:
-                self._known.add(info.id)
-                self._add("discovered", info)
-            self._add("connected", info)
-        elif news.kind == "disconnected":
-            self._add("disconnected", info)
+        if news.kind == "connected" and info.id not in self._known:
+            self._known.add(info.id)
+            self._add("discovered", info)
         elif news.kind == "expired":
             self._known.discard(info.id)
-            self._add("expired", info)
+        self._add(news.kind, info)
 
     def _received(self, member: str, data: bytes) -> None:
         if len(data) <= MAX_MESSAGE and (peer := self._engine.node.mesh.peer(member)) and peer.info:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from random import Random
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from ringlet._errors import RingletError
 from ringlet._membership.actions import Ended, Installed, Send, Warn
@@ -61,7 +61,7 @@ class NodeOptions:
 
 @dataclass(frozen=True)
 class PeerChange:
-    kind: str  # connected, disconnected or expired
+    kind: Literal["connected", "disconnected", "expired"]
     peer: Peer
 
 
@@ -239,7 +239,7 @@ class Node(Driver):
         except Exception as error:
             self.thread.loop.call_exception_handler({"message": "an event went unlogged", "exception": error})
 
-    def _tell_of(self, kind: str, member: str) -> None:
+    def _tell_of(self, kind: Literal["connected", "disconnected"], member: str) -> None:
         if peer := self.mesh.peer(member):
             self._tell(PeerChange(kind, peer))
 
