@@ -16,6 +16,14 @@ def stand_in(name: str, itemsize: int) -> np.dtype[Any]:
 
 
 BFLOAT16 = stand_in("bfloat16", 2)
+# The width in bytes and the bits of infinity. Without the sign, any larger pattern is a NaN.
+INFINITY = {
+    "float8_e5m2": (1, 0x7C),
+    "float16": (2, 0x7C00),
+    "bfloat16": (2, 0x7F80),
+    **dict.fromkeys(("float32", "complex64"), (4, 0x7F8 << 20)),
+    **dict.fromkeys(("float64", "complex128"), (8, 0x7FF << 52)),
+}
 
 
 @functools.lru_cache(maxsize=256)  # NumPy takes microseconds to spell a type.

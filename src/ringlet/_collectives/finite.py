@@ -1,25 +1,19 @@
 """Whether arrays hold NaN or infinities, cheaply enough to ask of every sum in a training step."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ringlet import _kernels
-from ringlet._dtypes import Array, dtype_name
-
-# The exponent bits in eight bytes of each type. They are all ones in a NaN and in an infinity.
-_EXPONENTS = {
-    "float16": 0x7C00_7C00_7C00_7C00,
-    "bfloat16": 0x7F80_7F80_7F80_7F80,
-    **dict.fromkeys(("float32", "complex64"), 0x7F800000_7F800000),
-    **dict.fromkeys(("float64", "complex128"), 0x7FF0000000000000),
-}
+from ringlet._dtypes import INFINITY, Array, dtype_name
 
 
 def exponent_masks(dtypes: Iterable[np.dtype[Any]]) -> bytes:
-    masks = [_EXPONENTS.get(dtype_name(dtype), 0) if dtype.isnative else 0 for dtype in dtypes]
-    return np.array(masks, np.uint64).tobytes()
+    """The exponent bits in eight bytes of each type. They are all ones in a NaN and in an infinity."""
+    found = (INFINITY.get(dtype_name(dtype) if dtype.isnative else "", (8, 0)) for dtype in dtypes)
+    return b"".join(bits.to_bytes(width, sys.byteorder) * (8 // width) for width, bits in found)
 
 
 def all_finite_with_numpy(arrays: Sequence[Array], masks: bytes) -> bool:

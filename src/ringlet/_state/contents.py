@@ -8,21 +8,13 @@ from typing import Any
 import numpy as np
 
 from ringlet._arrays.adapter import Guard
-from ringlet._dtypes import Array, dtype_name
+from ringlet._dtypes import INFINITY, Array, dtype_name
 from ringlet._state.capture import Leaf
 from ringlet._state.manifest import Keys
 from ringlet._transfer import entry_digest
 
 _BLOCK = 1 << 18
 _SCRUBBED_BYTES = 4 << 20
-# The width in bytes and the bits of infinity. Without the sign, any larger pattern is a NaN.
-_INFINITY = {
-    "float8_e5m2": (1, 0x7C),
-    "float16": (2, 0x7C00),
-    "bfloat16": (2, 0x7F80),
-    **dict.fromkeys(("float32", "complex64"), (4, 0x7F8 << 20)),
-    **dict.fromkeys(("float64", "complex128"), (8, 0x7FF << 52)),
-}
 
 
 class Worst(enum.IntEnum):
@@ -35,7 +27,7 @@ class Worst(enum.IntEnum):
 
 def worst_in(data: Array, dtype: np.dtype[Any]) -> Worst:
     """`data` is flat bytes. Bits are compared, as NumPy lacks bfloat16 and is slow at float16."""
-    width, infinity = _INFINITY.get(dtype_name(dtype), (0, 0))
+    width, infinity = INFINITY.get(dtype_name(dtype), (0, 0))
     if not width:
         return Worst.FINITE
     bits = data.view(f"u{width}")
@@ -60,7 +52,7 @@ class Findings:
 
     def worst_of(self, leaf: Leaf) -> Worst:
         if self.worst is None:
-            floating = dtype_name(leaf.dtype) in _INFINITY
+            floating = dtype_name(leaf.dtype) in INFINITY
             self.worst = worst_in(leaf.read(), leaf.dtype) if floating else Worst.FINITE
         return self.worst
 
