@@ -4,8 +4,8 @@ The receiver asks for what it lacks and checks it by digest, so a transfer can r
 """
 
 from ringlet._transfer.download import Download
-from ringlet._transfer.entry import Entry, Source, entry_digest
+from ringlet._transfer.entry import Entry, entry_digest
 from ringlet._transfer.server import TransferServer
 from ringlet._transfer.spool import Spool
 
-__all__ = ["Download", "Entry", "Source", "Spool", "TransferServer", "entry_digest"]
+__all__ = ["Download", "Entry", "Spool", "TransferServer", "entry_digest"]
