@@ -113,7 +113,7 @@ def test_torchrun_then_the_ddp_example(lab):
     )
     (host,) = lab.hosts(1)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    arguments = [f"--text={__file__}", "--steps=4", "--batch=1"]
+    arguments = [f"--text={__file__}", "--steps=4", "--batch=2"]
     host.start([*torchrun, "--master-addr=127.0.0.1", str(script), *arguments]).result(150)
 
     outputs = [(lab.directory / f"rank{rank}").read_text() for rank in range(2)]
