@@ -105,5 +105,5 @@ def test_jax_pytrees_keys_and_placement(jax):
     assert (result.free.committed, result.committed.committed) == (False, True)
     assert result.free.devices() == x.free.devices() and result.key == jax.random.key(5)
     x.free.delete()
-    with pytest.raises(ValueError, match=r"^x\[0\] has been deleted"):
+    with pytest.raises(ValueError, match=r"^x\['free'\] has been deleted"):
         flatten(x, write=False)

@@ -133,6 +133,36 @@ def test_restarts_change_nothing_in_this_pass_or_later_ones(workers, epochs):
     assert [batch for count in counts for batch in run(*start(), count)] == run(*start(), counts[-1], None)
 
 
+@pytest.mark.parametrize(("workers", "source"), [(None, "files"), (None, "code"), (0, "code"), (2, "files")])
+def test_restarts_lose_nothing_of_a_shuffle_buffer(workers, source):
+    import datasets
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def lines(parts):
+        yield from ({"text": line} for line in LINES if int(line[0]) in parts)
+
+    def start():
+        made = datasets.IterableDataset.from_generator(lines, gen_kwargs={"parts": [0, 1, 2, 3]})
+        stream = (text_stream() if source == "files" else made).shuffle(seed=1, buffer_size=10)
+        reader = stream if workers is None else StatefulDataLoader(stream, 8, num_workers=workers)
+
+        def passes():
+            for epoch in range(stream.epoch, 5):
+                stream.set_epoch(epoch)
+                yield from reader
+
+        return reader, passes()
+
+    counts = (3, 4, 44, 50, 60) if workers is None else (1, 6, 8)
+    assert [batch for count in counts for batch in run(*start(), count)] == run(*start(), counts[-1], None)
+
+
+def test_a_stream_shuffled_without_a_seed_is_warned_of(caplog):
+    for count in (2, 4):
+        run(stream := text_stream().shuffle(buffer_size=10), iter(stream), count)
+    assert "Give `shuffle` a seed" in caplog.text
+
+
 def test_a_position_that_moves_only_in_workers_is_warned_of(caplog):
     import torch
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ringlet._arrays.adapter import Adapter
-from ringlet._arrays.containers import MAX_DEPTH, children, sorted_keys
+from ringlet._arrays.containers import MAX_DEPTH, children, is_custom_pytree, sorted_keys
 from ringlet._arrays.frameworks import adapter_for, is_instance
 from ringlet._dtypes import Array, dtype_name
 from ringlet._participant import participant_of
@@ -32,6 +32,7 @@ from ringlet._state.manifest import (
     is_flat,
     is_key,
     is_scalar,
+    walk,
 )
 from ringlet._state.optimizers import TorchOptimizer, TorchScheduler
 from ringlet._state.stateful import MlxModule, MlxOptimizer, Stateful, TorchModule
@@ -181,13 +182,14 @@ class Tree:
 class Capture:
     """The state as two trees: what all members hold, and the values in its `Local`s under their dotted names.
 
-    With `positional`, optimisers are read as in version 1 of the manifest.
+    With `positional`, optimisers are read as in version 1 of the manifest. `stored` is a tree that is to be
+    loaded: where it has a tuple for a custom pytree, as files of 0.1.0 do, the pytree goes by position.
     """
 
-    def __init__(self, state: Mapping[str, Any], *, positional: bool = False) -> None:
+    def __init__(self, state: Mapping[str, Any], *, positional: bool = False, stored: Any = None) -> None:
         if not isinstance(state, Mapping) or not _STRINGS.issuperset(map(type, state)):
             raise TypeError("state must map names to values, as in {'model': model, 'optimizer': optimizer}.")
-        self.shared, self.local = Tree(), Tree()
+        self.shared, self.local, self._stored = Tree(), Tree(), stored
         #: Each `Local` and its place in the state, by its name in the local tree.
         self.locals: dict[str, tuple[Keys, Local[Any]]] = {}
         #: The objects of both trees, in the order of the walk.
@@ -230,7 +232,8 @@ class Capture:
             return found
         if isinstance(value, Mapping):
             return self._mapping(value, keys, inside)
-        if (parts := children(value)) is None:
+        by_name = is_custom_pytree(value) and keys not in self._stored_tuples
+        if (parts := children(value, by_name=by_name)) is None:
             allowed = "" if inside else ", random generators, objects with state_dict and load_state_dict"
             raise refusal(
                 keys,
@@ -238,7 +241,13 @@ class Capture:
                 f"numbers, str, bytes, None{allowed}, and lists, tuples and dicts of these",
             )
         nodes = [self._node(child, (*keys, key), inside) for key, child in zip(*parts, strict=True)]
+        if by_name:
+            return dict(zip(parts[0], nodes, strict=True))
         return nodes if isinstance(value, list) else tuple(nodes)
+
+    @cached_property
+    def _stored_tuples(self) -> set[Keys]:
+        return {keys for keys, node in walk(self._stored) if type(node) is tuple}
 
     def _mapping(self, value: Mapping[Any, Any], keys: Keys, inside: Reading | None) -> Any:
         if not SCALARS.issuperset(map(type, value)):

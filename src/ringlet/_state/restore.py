@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ringlet._arrays.containers import children, with_children
+from ringlet._arrays.containers import children, is_custom_pytree, with_children
 from ringlet._arrays.frameworks import adapter_for, adapter_named
 from ringlet._dtypes import Array
 from ringlet._errors import MismatchError
@@ -102,8 +102,7 @@ class Restore:
             return live if keys in self._above_spared else node
         if in_object and is_flat(node) and type(live) in (type(None), type(node)):
             return node
-        old = _children(live) if isinstance(live, Mapping) == isinstance(node, dict) else None
-        if old is None:
+        if (old := _children(live, by_name=isinstance(node, dict))) is None:
             live, old = None, {}
         refill = not in_object and isinstance(live, list | MutableMapping) and id(live) not in self._refilled
         if refill:
@@ -204,8 +203,12 @@ class Restore:
             ) from error
 
 
-def _children(value: Any) -> dict[Any, Any] | None:
-    found = None if adapter_for(value) is not None else children(value)
+def _children(value: Any, *, by_name: bool) -> dict[Any, Any] | None:
+    if adapter_for(value) is not None or not (
+        is_custom_pytree(value) or isinstance(value, Mapping) == by_name
+    ):
+        return None
+    found = children(value, by_name=by_name)
     return None if found is None else dict(zip(*found, strict=True))
 
 

@@ -125,7 +125,8 @@ class State:
 
     def load_local(self, manifest: bytes, entries: list[Entry], read_into: ReadInto) -> None:
         """As `load`, from a snapshot of a capture's local tree. A `Local` that it lacks stays as it is."""
-        root, capture = _decoded(manifest, entries).root, self.capture()
+        root = _decoded(manifest, entries).root
+        capture = Capture(self._mapping, stored=root)
         if reason := local_difference(capture.local.root, root):
             raise MismatchError(f"A Local value does not fit: {reason}.")
         self.loads += 1
@@ -139,7 +140,7 @@ class State:
 
     def _plan(self, manifest: bytes, entries: list[Entry]) -> tuple[Restore, Contents, dict[str, Any]]:
         root, positional = _decoded(manifest, entries)
-        capture = Capture(self._mapping, positional=positional)
+        capture = Capture(self._mapping, positional=positional, stored=root)
         spared = {keys for keys, _ in capture.locals.values()}
         reason = difference(capture.shared.root, root)
         for keys, node in walk(root, into_objects=False) if spared else ():
