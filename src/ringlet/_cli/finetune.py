@@ -12,6 +12,7 @@ import click
 from msgspec.inspect import FloatType, IntType, LiteralType
 from rich.console import Console
 
+from ringlet._cli.awake import awake
 from ringlet._cli.options import Callback, Keywords, join_options
 from ringlet._cli.workload import parse_bytes
 from ringlet._extras import require
@@ -102,6 +103,7 @@ def finetune(
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with (
+            awake(),
             contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext(),
             Reporter(Console(), emit if as_json else None) as reporter,
         ):

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ringlet._cli.awake import awake
 from ringlet._cli.options import Keywords, join_options
 from ringlet._collectives.signatures import METHODS
 from ringlet._launch.launcher import CANNOT_EXECUTE, NOT_FOUND, Launcher, RunOptions
@@ -82,7 +83,8 @@ def run(
     if max_restarts is None:
         max_restarts = RESTARTS if restart else 0
     options = RunOptions(command, settings, processes, max_restarts, grace, bool(backend), compression)
-    sys.exit(Launcher(options, _say).run())
+    with awake():
+        sys.exit(Launcher(options, _say).run())
 
 
 def _say(text: str) -> None:
