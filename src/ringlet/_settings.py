@@ -12,6 +12,7 @@ from ringlet._network.addresses import PeerEntry, parse_peers
 from ringlet._network.interfaces import check_selection
 from ringlet._numbers import plain
 from ringlet._text import printable
+from ringlet._wording import setting
 
 MAX_NAME = 200
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -43,12 +44,13 @@ class Settings:
         for keyword, check in _CHECKS.items():
             variable = f"RINGLET_{keyword.upper()}"
             if arguments.get(keyword) is not None:
-                values[keyword] = check(keyword, arguments[keyword])
+                values[keyword] = check(setting(keyword), arguments[keyword])
             elif text := os.environ.get(variable, "").strip():
                 values[keyword] = check(variable, _from_text(variable, text, check))
         settings = cls(**values)
         if not settings.elastic and settings.on_quorum_loss == "fork":
-            raise ValueError("on_quorum_loss='fork' needs elastic=True: a fixed group never drops a member")
+            fork, elastic = setting("on_quorum_loss", "fork"), setting("elastic", True)
+            raise ValueError(f"{fork} needs {elastic}: a fixed group never drops a member")
         return settings
 
     def terms(self) -> Terms:

@@ -109,10 +109,13 @@ def test_a_pipeline_outlives_its_starter_a_latecomer_and_a_cut_cable(inputs, tmp
     late = hosts[3].start([*JOIN, "--output", tmp_path / "late"])
     earliest, (status,) = newest()["step"], results([hosts[0].start(["ringlet", "status"])])
     assert re.search(r"stages +host\d .* on cpu\n +host\d .* on cpu", status), status
+    assert re.search(r"step \d+ of 60, loss \d\.\d{4}", status), status
     assert earliest - 1 <= int(re.search(r"step (\d+)", status)[1]) <= newest()["step"] + 1
     await_members(3)
     hosts[2].cut()
     await_members(2)
+    causes = [event["cause"] for event in events(first.stdout, "holdup")]
+    assert any(cause.startswith("waiting for host2") for cause in causes), causes
     hosts[2].heal()
     await_members(3)
     results([first, second, late], 120)

@@ -4,6 +4,7 @@ import json
 import socket
 
 import msgspec
+import pytest
 from rich.console import Console
 
 from lab import results, wait_until
@@ -45,6 +46,7 @@ def test_a_job_is_followed_through_a_wait_and_a_loss_and_never_disturbed(lab):
     assert all(member["profile"]["cores"] and member["metrics"]["sent_bytes"] for member in job["members"])
     assert sorted(hop["source"] for hop in job["ring"]) == [0, 1, 2]
     assert job["step"] > 0 and job["steps_per_second"] <= 20  # each step sleeps for 50 ms
+    assert job["seconds_left"] == pytest.approx((job["steps"] - job["step"]) / job["steps_per_second"])
 
     # With no multicast, one address leads to all. Another key sees nothing.
     viewer.firewall("udp dport 5353 drop")
@@ -55,6 +57,7 @@ def test_a_job_is_followed_through_a_wait_and_a_loss_and_never_disturbed(lab):
 
     members[2].tell("dawdle")
     job = job_once(lambda job: any(member["awaited"] for member in job["members"]))
+    assert job["seconds_left"] is None
     assert "host2" in [member["name"] for member in job["members"] if member["awaited"]]
     assert [event["text"].split()[0] for event in job["events"]] == ["formed"]
     members[2].kill()
@@ -75,7 +78,9 @@ def test_no_field_from_the_network_is_markup_or_an_escape():
     text = MARKUP + ESCAPES
     member = MemberStatus(text, text, text, NodeProfile(1, 1, 1, text), Metrics(), Load(0.5, 10**6), text)
     hops = [Hop(0, 1, 10**9, (text, text)), Hop(1, 0, None, (text, text))]
-    job = JobStatus(text, text, text, 0, True, 2, 5, 0.5, [member, member], hops, [Event(1, text)])
+    job = JobStatus(
+        text, text, text, 0, True, 2, 5, 0.5, [member, member], hops, [Event(1, text)], 9, 1.5, 8, text
+    )
     console = Console(width=400, force_terminal=True, color_system=None)
     with console.capture() as capture:
         console.print(page(ClusterStatus([job, msgspec.structs.replace(job, group="", ring=[])], [text])))

@@ -1,8 +1,10 @@
 """The `ringlet` command."""
 
+import contextlib
 import importlib
 import logging
 import signal
+import sys
 from typing import Any
 
 import click
@@ -10,6 +12,7 @@ import click
 from ringlet._errors import RingletError
 from ringlet._text import printable
 from ringlet._version import RELEASE
+from ringlet._wording import in_command
 
 # command -> "module:attribute" in this package. A module is imported only when its command is wanted.
 COMMANDS = {
@@ -38,6 +41,13 @@ class _Commands(click.Group):
         command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
         return command
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and name != "doctor":  # The doctor speaks of other processes, which may be programs.
+            flags = {flag for option in command.params for flag in option.opts + option.secondary_opts}
+            ctx.with_resource(in_command(flags))
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -50,9 +60,10 @@ class _Commands(click.Group):
 
 
 class _StderrHandler(logging.Handler):
-    # Looks up sys.stderr for each record, as a progress bar replaces it while it is shown.
+    # A progress bar replaces sys.stderr, to put lines above itself. click.echo would write past that.
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"ringlet: {self.format(record)}", err=True)
+        with contextlib.suppress(OSError):  # A terminal that has hung up must not end the job.
+            sys.stderr.write(f"ringlet: {self.format(record)}\n")
 
 
 _HANDLER = _StderrHandler()

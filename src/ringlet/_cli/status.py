@@ -119,7 +119,7 @@ def _job(job: JobStatus) -> RenderableType:
         "ring": [_text(line) for line in _ring(job)],
         "waiting": [_text(f"for {m.name}, which {m.awaited}", "red") for m in job.members if m.awaited],
         "recent": [
-            _text(f"{_age(event.seconds_ago) + ' ago':10}  {event.text}") for event in job.events[-5:]
+            _text(f"{duration(event.seconds_ago) + ' ago':10}  {event.text}") for event in job.events[-5:]
         ],
     }
     for title, lines in sections.items():
@@ -171,10 +171,3 @@ def _ring(job: JobStatus) -> list[str]:
         ends = f"{names[hop.source]:{width}} -> {names[hop.target]:{width}}"
         lines.append(f"{ends}  {', '.join(filter(None, facts))}")
     return lines
-
-
-def _age(seconds: float) -> str:
-    for unit, size in ("d", 86400), ("h", 3600), ("min", 60):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} s"

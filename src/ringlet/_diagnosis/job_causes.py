@@ -46,7 +46,7 @@ def _conflict(same_name: list[_Process]) -> Finding | None:
             if other.report.group and not other.terms.elastic:
                 size = len(other.report.members)
                 text = f"{one.label} waits for '{one.job}', but that group is fixed, and full with {size}."
-                remedy = "Start again with a larger size or with elastic=True, or use another name."
+                remedy = "Start again with a larger size or elastic=True (--elastic), or use another name."
                 return fault("jobs", "group_full", text, remedy)
     return None
 
@@ -59,7 +59,7 @@ def _own_fault(same_name: list[_Process], across_machines: bool) -> Finding | No
             return fault("jobs", "held_to_loopback", f"{who} keeps to loopback, so it meets nobody.", remedy)
         if process.report.unanswered and len(process.report.members) == 1:
             entry, why = next(iter(process.report.unanswered.items()))
-            remedy = "Correct its peers= or RINGLET_PEERS, or start the job there."
+            remedy = "Correct its peers= (--peers, RINGLET_PEERS), or start the job there."
             return fault("jobs", "job_peer_silent", f"{who} gets no answer from {entry}: {why}.", remedy)
     return None
 

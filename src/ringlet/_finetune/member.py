@@ -55,6 +55,7 @@ def take_part(
         output = _open_output(folder, stack, joining=start is None)
         engine = Engine(settings, NodeOptions(offline=alone))
         stack.callback(engine.close, hurry=True)
+        reporter.watch(engine.monitor.holdup)
         exchange = Exchange(engine, Notice(preparing=start is not None, keeps_result=output is not None))
         if start:
             job, origin = prepare(*start, settings.terms(), reporter, output.earlier if output else None)

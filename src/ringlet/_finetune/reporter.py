@@ -1,6 +1,8 @@
 """Tells the user how a job goes: in words with a progress bar, and with `--json` also as events."""
 
-import math
+import shlex
+import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -8,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column
 
-from ringlet._text import printable
+from ringlet._text import duration, printable
 
 if TYPE_CHECKING:
     from ringlet._finetune.data.encoding import Dataset
@@ -21,32 +24,77 @@ Event = dict[str, Any]
 # Where there is no terminal for a bar, a line at most this often, in seconds.
 LINE_EVERY = 5.0
 RATE_STEPS = 10
+# On a terminal, a run leaves about this many lines of its loss above the bar.
+LOSS_LINES = 20
+# A holdup is shown once no step has been made for this many seconds, and one of unknown cause after more.
+HELD_UP, OVERDUE = 2.0, 10.0
+LOOK_EVERY, REPEAT_EVERY = 0.5, 30.0
 # Characters shown at each end of a long part of an example.
 EDGE = 400
 
 
 class Reporter:
-    """Any thread may call `say`. The other methods belong to the thread that trains."""
+    """Any thread may call `say`. The other methods belong to the thread that trains.
+
+    `emit` is also called by the thread that `watch` starts.
+    """
 
     def __init__(self, console: Console, emit: Callable[[Event], None] | None = None) -> None:
         self._console, self._emit = console, emit or (lambda event: None)
-        columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-        self._bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        console.soft_wrap = True
+        text = TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold"))
+        columns = BarColumn(20), MofNCompleteColumn(), text
+        self._bar = Progress(*columns, console=console, transient=True, redirect_stderr=sys.stderr.isatty())
         self._task = self._bar.add_task("", visible=False)
         self._recent: deque[tuple[int, float]] = deque(maxlen=RATE_STEPS)
         self._next_line = 0.0
+        self._losses: list[float] = []  # Since the last line of the loss.
+        # Guards the bar's text, and when the next step counts as held up or overdue.
+        self._lock, self._ended = threading.Lock(), threading.Event()
+        self._stepped_at: float | None = None
+        self._overdue, self._text = OVERDUE, ""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+        self._end_bar()
+
+    def watch(self, holdup: Callable[[], str]) -> None:
+        """From the first step on, show what `holdup` says whenever no step comes. A thread calls it."""
+
+        def look() -> None:
+            said, said_at = "", 0.0
+            while not self._ended.wait(LOOK_EVERY):
+                cause, now = printable(holdup(), 500), time.monotonic()
+                with self._lock:
+                    idle = 0.0 if self._stepped_at is None else now - self._stepped_at
+                    if idle < (HELD_UP if cause else self._overdue):
+                        self._bar.update(self._task, description=self._text)
+                        said = ""
+                        continue
+                    text = f"no new step for {duration(idle)}{': ' * bool(cause)}{cause}"
+                    self._bar.update(self._task, description=text)
+                    kind = cause.partition(" ")[0] or "unknown"
+                    if kind != said or now - said_at >= REPEAT_EVERY:
+                        said, said_at = kind, now
+                        self._emit({"event": "holdup", "seconds": round(idle), "cause": cause})
+                        if not self._console.is_terminal:
+                            self.say(text)
+
+        threading.Thread(target=look, name="ringlet-holdups", daemon=True).start()
+
+    def _end_bar(self) -> None:
+        self._ended.set()
+        with self._lock:
+            self._stepped_at = None
+            if self._bar.live.is_started:
+                self._bar.stop()
 
     def say(self, text: str) -> None:
         encoding = self._console.encoding
         text = printable(text, 2000).encode(encoding, "backslashreplace").decode(encoding)
-        self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console.print(text, markup=False, highlight=False, emoji=False)
 
     def data(self, dataset: "Dataset") -> None:
         counts = {"training": len(dataset.training), "validation": len(dataset.validation)}
@@ -115,10 +163,18 @@ class Reporter:
         )
         members = f"{report.members} member{'s' * (report.members != 1)}"
         text = f"loss {report.loss:.4f}, {rate:,.0f} tokens/s, {members}, {duration(left)} left"
-        if self._console.is_terminal:
+        with self._lock:
+            self._stepped_at = now = time.monotonic()
+            self._overdue, self._text = max(OVERDUE, 3 * seconds / len(self._recent)), text
             self._bar.update(self._task, total=steps, completed=report.step, description=text, visible=True)
+        if self._console.is_terminal:
             self._bar.start()
-        elif (now := time.monotonic()) >= self._next_line or report.step == steps:
+            self._losses.append(report.loss)
+            if report.step % max(1, steps // LOSS_LINES) == 0 or report.step == steps:
+                count, mean = len(self._losses), sum(self._losses) / len(self._losses)
+                self.say(f"step {report.step}/{steps}: loss {mean:.4f}" + f" (mean of {count})" * (count > 1))
+                self._losses.clear()
+        elif now >= self._next_line or report.step == steps:
             self._next_line = now + LINE_EVERY
             self.say(f"step {report.step}/{steps}: {text}")
 
@@ -133,13 +189,9 @@ class Reporter:
                 self.say(f"{label + ':':8}{' '.join(text.split())}")
 
     def done(self, steps: int, folder: str | None, full: bool) -> None:
+        self._end_bar()
         self._emit({"event": "done", "steps": steps, "output": folder})
         what = "model" if full else "adapter"
         self.say(f"Done. The {what} is in {folder}" if folder else f"Done. The {what} is on another machine.")
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    hours, minutes = divmod(math.ceil(seconds / 60), 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+        if folder:
+            self.say(f"To try it, run: ringlet chat {shlex.quote(folder)}")

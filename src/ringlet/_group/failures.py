@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from ringlet._errors import Evicted, MismatchError, PeerLost, QuorumLost, RingletError
 from ringlet._membership.actions import Ended, Ending
 from ringlet._text import printable
+from ringlet._wording import setting, worded
 
 AFTER_LOSS = "Restart the job on every machine, or use join(elastic=True) to carry on without a member."
 
 
 def peer_lost(operation: str, reason: str) -> PeerLost:
-    return PeerLost(f"{operation}: {printable(reason, 2000)}. {AFTER_LOSS}")
+    advice = worded(program=AFTER_LOSS, command="Run the command again on every machine.")
+    return PeerLost(f"{operation}: {printable(reason, 2000)}. {advice}")
 
 
 def mismatch(operation: str, calls: Mapping[str, str], name: Callable[[str], str]) -> MismatchError:
@@ -32,14 +34,15 @@ def ended(operation: str, end: Ended) -> RingletError:
         case Ending.NO_QUORUM:
             return QuorumLost(
                 f"{operation}: only {reason}. Going on could leave two groups training. Restart the job, "
-                "with primary=True on the machine that should win an even split, or with "
-                "on_quorum_loss='fork' to go on regardless."
+                f"with {setting('primary', True)} on the machine that should win an even split, or with "
+                f"{setting('on_quorum_loss', 'fork')} to go on regardless."
             )
         case Ending.EVICTED | Ending.DISSOLVED:
-            return Evicted(
-                f"{operation}: the group went on without this process, which {reason}. "
-                "Inside `with step:` in `group.steps` it rejoins by itself."
+            advice = worded(
+                program="Inside `with step:` in `group.steps` it rejoins by itself.",
+                command="Run the command again to rejoin.",
             )
+            return Evicted(f"{operation}: the group went on without this process, which {reason}. {advice}")
         case Ending.LEFT:
             return RingletError(f"{operation}: this process has left the group.")
 

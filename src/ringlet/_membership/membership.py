@@ -31,6 +31,7 @@ from ringlet._membership.strikes import Strikes
 from ringlet._membership.succession import LEFT, next_view
 from ringlet._membership.view import SUBGROUP, Call, Cause, Removal, Terms, View
 from ringlet._text import printable
+from ringlet._wording import setting
 
 # An election that takes longer than this pings the members that it waits for.
 PROBE_AFTER = 1.0
@@ -422,7 +423,7 @@ class Membership:
         if not self.terms.elastic or self.terms.fork or 2 * len(self._down()) != len(self.view.members):
             return ""
         if not self.view.primary:
-            return ". To let one machine go on in such a split, start it with primary=True (--primary)"
+            return f". To let one machine go on in such a split, start it with {setting('primary', True)}"
         return ". It is the primary, so it may be going on alone" if peer == self.view.primary else ""
 
     def _require_everyone(self) -> None:
@@ -443,7 +444,7 @@ class Membership:
         liveness = self._context.liveness
         if not self.frozen and self._pending(False):
             for peer in filter(liveness.silent, self._down()):
-                how = f"it dropped out for longer than silence_timeout ({liveness.silence:g} s)"
+                how = f"it dropped out for longer than {setting('silence_timeout')} ({liveness.silence:g} s)"
                 self._strikes.add(peer, how, self._context.now, outage=True)
         self.freeze()
 

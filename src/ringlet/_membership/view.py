@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta, field
 
 from ringlet._wire import Count, Packed
+from ringlet._wording import setting
 
 MAX_MEMBERS = 64
 # Separates a subgroup's name from the id of the group that it is part of.
@@ -40,10 +41,11 @@ class Terms(Packed, frozen=True):
             pairs.append(("size", other.size, self.size))
         for name, theirs, ours in pairs:
             if theirs != ours:
-                return f"it has {name}={theirs!r} and this process has {name}={ours!r}"
+                there, here = ("no " * (value is None) + setting(name, value) for value in (theirs, ours))
+                return f"it has {there} and this process has {here}"
         if self.rank is not None and self.rank == other.rank:
             return f"it has rank={self.rank} too"
-        return "it has primary=True too" if self.clashes(other) else ""
+        return f"it has {setting('primary', True)} too" if self.clashes(other) else ""
 
     def clashes(self, other: "Terms | None") -> bool:
         """Whether both claim to be the primary. Ranks that the user lists overrule that claim."""

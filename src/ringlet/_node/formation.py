@@ -13,6 +13,7 @@ from ringlet._network.addresses import CONTROL_PORT, CONTROL_PORTS, DATA_PORT
 from ringlet._network.transport.dial import advice_for
 from ringlet._node.node import Node
 from ringlet._text import printable
+from ringlet._wording import setting, worded
 
 log = logging.getLogger("ringlet")
 
@@ -61,7 +62,7 @@ def form(node: Node, terms: Terms, timeout: float, check: Callable[[], None] = l
         if (search := node.search()).other_primary and not search.pledged:
             raise JoinTimeout(
                 f"'{node.settings.name}' has two primaries: {node.names([node.id, search.other_primary])}. "
-                "Give primary=True (--primary, RINGLET_PRIMARY) to one process only."
+                f"Give {setting('primary', True)} or RINGLET_PRIMARY to one process only."
             )
 
     def give_up() -> bool:
@@ -138,7 +139,8 @@ def _describe_peers(node: Node) -> tuple[list[str], list[str]]:
     if search.unreached:
         notes.append(f"The group is running, but this process cannot reach {node.names(search.unreached)}")
     elif search.target:
-        notes.append("The group is running, and admits newcomers only between the steps of `group.steps`")
+        steps = worded(program="the steps of `group.steps`", command="its steps")
+        notes.append(f"The group is running, and admits newcomers only between {steps}")
     return usable, list(dict.fromkeys(notes))
 
 
@@ -158,7 +160,7 @@ def _why_nobody_else(node: Node, *, alone: bool) -> list[str]:
     if node.absence:
         return [node.absence]
     notes = [node.invitation]
-    by_address = "give the address of one of them with peers= or RINGLET_PEERS"
+    by_address = f"give the address of one of them with {setting('peers')} or RINGLET_PEERS"
     if all(address.loopback for address in local):
         notes.append("Only the loopback interface is in use, so other machines cannot be found")
     elif discovery and discovery.problem:

@@ -13,8 +13,11 @@ from ringlet._node.node import Node
 from ringlet._telemetry import queries
 from ringlet._telemetry.report import Load
 from ringlet._telemetry.stats import Stats
+from ringlet._wording import worded
 
 log = logging.getLogger("ringlet")
+
+_COMMAND_REMEDY = "`ringlet finetune` sends less with --compression auto, or with a larger --batch-size."
 
 SAMPLE_EVERY = 2.0
 # The load is that of this many periods, and advice needs at least as many.
@@ -100,7 +103,7 @@ class Adviser:
         for member in membership.others:
             if (share := min(share, await self._share_of(member))) <= MOST:
                 return False
-        advice = remedy(_telling(self._periods))
+        advice = worded(program=remedy(_telling(self._periods)), command=_COMMAND_REMEDY)
         log.warning("this job spends %.0f%% of its time on the network. %s", 100 * share, advice)
         return True
 

@@ -14,6 +14,7 @@ from ringlet._pipeline.planning.pace import LEAST_GAIN
 from ringlet._pipeline.planning.plan import Assignment, Plan, size_in_words
 from ringlet._pipeline.planning.splits import Links, Splits
 from ringlet._text import printable
+from ringlet._wording import setting
 
 # Estimates are rough. Within this factor and these seconds of the fastest plan, data parallelism is
 # preferred as a loss costs it nothing, and a pipeline uses more machines as each then needs less memory.
@@ -49,7 +50,7 @@ class Planner:
         if running and split == "data" and 0 < len(short) < count:  # A small newcomer must not stop the job.
             data, short = self._data_parallel(set(self._members) - {stage.member for stage in short}), []
         if short and (split == "data" or count == 1):
-            advice = "Add a machine, or use" if count == 1 else 'Use split="pipeline", or'
+            advice = "Add a machine, or use" if count == 1 else f"Use {setting('split', 'pipeline')}, or"
             raise DoesNotFit(f"The whole model does not fit. {_shortage(short)} {advice} {_SMALLER}")
         if count == 1:
             return replace(data, split="pipeline" if split == "pipeline" else "data", reason=_ALONE)

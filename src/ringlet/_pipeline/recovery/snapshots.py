@@ -23,6 +23,7 @@ from ringlet._errors import MismatchError, RingletError
 from ringlet._pipeline.progress import FOLDER, Version
 from ringlet._recipe import differences
 from ringlet._text import printable
+from ringlet._wording import setting
 
 log = logging.getLogger("ringlet")
 
@@ -181,5 +182,5 @@ class Snapshots:
         try:
             yield
         except OSError as error:
-            advice = "Use another checkpoint folder" if self.durable else "Set TMPDIR to a folder with room"
+            advice = f"Choose another folder with {setting('checkpoint') if self.durable else 'TMPDIR'}"
             raise RingletError(f"Cannot keep the trained state in {place}: {error}. {advice}.") from None

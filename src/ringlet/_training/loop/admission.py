@@ -13,6 +13,7 @@ from ringlet._membership.liveness import PROBE_INTERVAL
 from ringlet._membership.messages import Offer
 from ringlet._membership.view import MAX_MEMBERS, Members
 from ringlet._training.loop.ports import Peers, Replica
+from ringlet._wording import setting
 
 log = logging.getLogger("ringlet")
 
@@ -49,14 +50,15 @@ def park(peers: Peers, runner: Runner, replica: Replica, step: int) -> None:
             return
         # Time in which a newcomer is taking the state does not count.
         short_since = max([now if short_since is None else short_since, *membership.loading.values()])
+        least = setting("min_size")
         if now - short_since >= limit:
             raise QuorumLost(
-                f"step {step}: the group has had {size} of the {min_size} members that min_size asks for "
-                f"for {limit:g} s. Start the program on another machine sooner, or lower min_size."
+                f"step {step}: the group has had {size} of the {min_size} members that {least} asks for "
+                f"for {limit:g} s. Start another machine sooner, or lower {least}."
             )
         if now >= next_report:
             next_report = now + REPORT_EVERY
-            log.warning("paused before step %d with %d members, as min_size is %d", step, size, min_size)
+            log.warning("paused before step %d with %d members, as %s is %d", step, size, least, min_size)
 
     try:
         with replica.serving(f"{runner.done}@{step}"):

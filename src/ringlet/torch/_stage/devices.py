@@ -12,6 +12,8 @@ from typing import Any
 import psutil
 import torch
 
+from ringlet._wording import setting
+
 # Of the free memory, this share is planned with when the user sets no limit.
 HEADROOM = 0.9
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -25,9 +27,9 @@ def choose(device: torch.device | str | None) -> torch.device:
     except RuntimeError:
         chosen = None
     if chosen is None or chosen.type not in ("cpu", "cuda", "mps"):
-        raise ValueError(f"device must be cpu, cuda or mps, not {device}.")
+        raise ValueError(f"{setting('device')} must be cpu, cuda or mps, not {device}.")
     if not torch.get_device_module(chosen).is_available():
-        raise ValueError(f"device is {chosen}, which this machine's PyTorch cannot use.")
+        raise ValueError(f"{setting('device')} is {chosen}, which this machine's PyTorch cannot use.")
     if chosen.type == "cuda" and chosen.index is None:
         chosen = torch.device("cuda", torch.cuda.current_device())
     try:
@@ -35,7 +37,7 @@ def choose(device: torch.device | str | None) -> torch.device:
     except RuntimeError as error:  # Such as a card that is too old or too new for this build's kernels.
         raise ValueError(
             f"PyTorch {torch.__version__} cannot compute on {chosen}: {str(error).strip().splitlines()[0]}. "
-            "Install a build of it for this device, or use the device cpu."
+            f"Install a build of it for this device, or use {setting('device', 'cpu')}."
         ) from None
     return chosen
 
