@@ -49,6 +49,14 @@ SHAPES = {
     "two systems": ({"system": "s", "messages": [say("system", "t"), Q, A]}, "s:s\n\nt", "u:q", "A:a"),
     "masked": ({"messages": [Q, BAD | {"masked": True}, Q, A | {"train": 1}]}, "u:q", "a:bad", "u:q", "A:a"),
     "unweighted": ({"messages": [Q, BAD | {"loss_weight": 0.0}]}, "u:q", "a:bad"),
+    "vertex": ({"systemInstruction": {"parts": [{"text": "s"}]}, "contents": [Q, A]}, "s:s", "u:q", "A:a"),
+    "spans": ({"question": "q", "answers": [{"text": "a", "answer_start": 3}]}, "u:q", "A:a"),
+    "switch": ({"input": [Q], "output": "a", "reasoning": "on", "system": "on"}, "s:on", "u:q", "A:a"),
+    "labelled": ({"messages": [Q, BAD | {"label": False}]}, "u:q", "a:bad"),
+    "glaive": (
+        {"system": "SYSTEM: s", "chat": "USER: q\n\n\nASSISTANT: f <|endoftext|>\n\n\nFUNCTION RESPONSE: r"},
+        *("s:s", "u:q", "A:f", "t:r"),
+    ),
     "kto": ({"prompt": [Q], "completion": [BAD], "label": False}, "u:q", "a:bad"),
 }
 PREFERENCES = {
@@ -56,6 +64,8 @@ PREFERENCES = {
     "messages": {"prompt": [Q], "chosen": [A], "rejected": [BAD]},
     "whole chats": {"chosen": [Q, A], "rejected": [Q, BAD], "score_chosen": 8},
     "ultrafeedback": {"prompt": "q", "chosen": [Q, A], "rejected": [Q, BAD], "messages": [Q, A]},
+    "openai": {"input": {"messages": [Q]}, "preferred_output": [A], "non_preferred_output": [BAD]},
+    "split transcripts": {"prompt": "\n\nHuman: q\n\nAssistant:", "chosen": "a", "rejected": "bad"},
     "transcripts": {"chosen": "\n\nHuman: q\n\nAssistant: a", "rejected": "\n\nHuman: q\n\nAssistant: bad"},
 }
 
@@ -65,7 +75,8 @@ def test_the_usual_shapes(load, name):
     row, *expected = SHAPES[name]
     source = load(row)
     assert story(source.training[0]) == expected
-    assert all(f"`{column}`" in source.notes[0] for column in row)
+    assert all(f"`{column.lower()}`" in source.notes[0] for column in row)
+    assert not any("reasoning_content" in message for message in source.training[0].messages)
 
 
 @pytest.mark.parametrize("name", PREFERENCES)
@@ -80,8 +91,15 @@ def test_preferences_train_the_chosen_answer_and_keep_the_other(load, name):
         ("choices", {"question": "q", "choices": ["x", "y"], "answer": 1}, ['u:q\n\n["x", "y"]', "A:1"]),
         ("text", {"instruction": "q", "text": "c", "output": "a"}, ["u:q\n\nc", "A:a"]),
         ("source", {"instruction": "q", "source": "c " * 20, "output": "a"}, ["u:q\n\n" + "c " * 20, "A:a"]),
-        ("hint", {"messages": [Q, A], "hint": "c"}, ["u:q\n\nc", "A:a"]),
-        ("label", {"prompt": "q", "completion": "a", "label": 0}, ["u:q", "a:a"]),
+        ("hint", {"messages": [Q, A, Q, A], "hint": "c"}, ["u:q\n\nc", "A:a", "u:q", "A:a"]),
+        ("data", {"id": 1, "data": ["q", "a"]}, ["u:q", "A:a"]),
+        ("query", {"db_id": "farm", "query": "a", "question": "q"}, ["u:q", "A:a"]),
+        (
+            "a",
+            {"input": "q", "A": "x", "B": "y", "C": "z", "target": "B"},
+            ["u:q\n\nA. x\n\nB. y\n\nC. z", "A:B"],
+        ),
+        ("label", {"prompt": "q 0", "completion": "a", "label": 0}, ["u:q 0", "a:a"]),
         ("answer", {"problem": "q", "solution": "a", "answer": "b"}, ["u:q", "A:b"]),
         ("the mood", {"text": "q", "the mood": "glad", "id": 1}, ["u:q", "A:glad"]),
         ("category", {"text": "q", "category": "news"}, ["u:q", "A:news"]),
@@ -90,9 +108,9 @@ def test_preferences_train_the_chosen_answer_and_keep_the_other(load, name):
 )
 def test_a_column_that_could_matter_stops_the_command_with_advice_that_works(load, column, row, expected):
     with pytest.raises(ValueError, match=f"`{column}`") as refusal:
-        load(row)
+        load(*[row] * (1 + (column == "data")))  # Alone, that row would seem to wrap a list of rows.
     options = re.findall(r"--columns ('[^']*'|[\w=,]+)", str(refusal.value))
-    sources = [load(row, columns=shlex.split(option)[0]) for option in options]
+    sources = [load(row, row, columns=shlex.split(option)[0]) for option in options]
     assert story(sources[0].training[0]) == expected
     assert all(f"`{column}`" in source.notes[0].partition("Not used")[2] for source in sources[1:])
 
@@ -102,6 +120,22 @@ def test_a_column_is_seen_though_only_a_late_row_has_it(load):
     with pytest.raises(ValueError, match="`images`"):
         load(*[row] * 1500, row | {"images": ["a.png"]})
     assert story(load(row, row | {"system": "s"}).training[1])[0] == "s:s"
+
+
+def test_metadata_matters_where_it_alone_tells_the_prompts_apart(load):
+    rows = [{"instruction": "Write", "title": title, "output": title * 2} for title in "ab"]
+    with pytest.raises(ValueError, match="context=title"):
+        load(*rows)
+    assert "Not used: `title`" in load(rows[0], rows[1] | {"instruction": "Sing"}).notes[0]
+
+
+def test_calls_as_the_answer_are_calls_and_what_a_chat_spells_out_is_not_added_again(load):
+    tools, call = [{"name": "f", "description": "d"}], {"name": "f", "arguments": {"x": 1}}
+    (xlam,) = load({"query": "q", "answers": json.dumps([call]), "tools": json.dumps(tools)}).training
+    assert xlam.tools and [made["function"] for made in xlam.messages[1]["tool_calls"]] == [call]
+    result = say("tool", "<tool_response>\nr\n</tool_response>")
+    (hermes,) = load({"messages": [say("system", json.dumps(tools)), Q, A, result], "tools": tools}).training
+    assert hermes.tools is None and story(hermes)[-1] == "t:r"
 
 
 def test_roles_are_given_by_name(load):

@@ -64,6 +64,9 @@ FORMS = {
     "lines.txt": lines(ROWS),
     "lists.jsonl": lines(CHATS),
     "lists.json": json.dumps(CHATS),
+    "pandas.json": json.dumps({name: dict(enumerate(row[name] for row in ROWS)) for name in ROWS[0]}),
+    "pandas.csv": table([(chat[:1], chat[1:]) for chat in CHATS]),
+    "numpy.csv": table([(7, str(chat).replace("}, {", "}\n {")) for chat in CHATS], ("id", "messages")),
     "chat.csv": table([(7, json.dumps(chat)) for chat in CHATS], ("id", "messages")),
 }
 
@@ -112,14 +115,14 @@ FAULTS = [
     (
         "a.jsonl",
         GOOD + '{"prompt": "a"}',
-        "line 3: it has `prompt`, and lacks `completion`",
+        "line 3: it has `prompt`, and lacks a value for `completion`",
     ),
     (
         "a.jsonl",
         lines([{"input": "", "output": "b"}, {"instruction": "a", "input": "", "output": "b"}]),
-        "line 1: it has `input`, `output`, and lacks `instruction`",
+        "line 1: it has `input`, `output`, and lacks a value for `instruction`",
     ),
-    ("a.jsonl", GOOD + '{"prompt": "a", "completion": null}', "line 3: `completion` must be text, not null"),
+    ("a.jsonl", GOOD + '{"prompt": "a", "completion": null}', "line 3: .* a value for `completion`"),
     (
         "a.jsonl",
         GOOD + '{"prompt": "\\ud83d", "completion": "b"}',
@@ -134,14 +137,21 @@ FAULTS = [
         r"line 1: message 1 has the role 'bot\\x1b'",
     ),
     ("a.jsonl", '{"q": "a", "a": "b"}', "it has `q`, `a`. Name the columns"),
+    ("a.json", json.dumps({"instruction": "a", "instances": ROWS}), "it has `instruction`, `instances`"),
+    (
+        "a.jsonl",
+        lines([{"parent_id": 1, "role": "prompter", "text": "a"}]),
+        "Each row seems to be one message",
+    ),
+    ("a.jsonl", lines([ROWS[0] | {"file_name": "1.png"}]), "it has images, audio or video in `file_name`"),
     ("a.csv", table() + "a,b,c\n", "line 7: it has more cells"),
     ("a.csv", table() + 'a,"b\nc,d\n', "line 7: a quoted cell is not closed"),
     ("a.csv", "prompt,completion,Prompt\na,b,c\n", "two columns are named 'prompt'"),
     ("a.csv", "a,b\n", "no header names the columns"),
-    ("a.csv", table().encode("cp1252"), "line 2: the text is not in UTF-8"),
+    ("a.csv", table().encode("cp1252"), "line 2: it is not text in UTF-8"),
     ("a.csv", "prompt,completion\n", "it has no examples"),
     ("a.txt", b"\x7fELF\x01\x01\x01\0", "it is not text"),
-    ("a.xlsx", b"PK", "Save the sheet as CSV"),
+    ("a.xlsx", b"PK", "Save a spreadsheet as CSV"),
     ("a.dat", GOOD, "its name must end in"),
 ]
 

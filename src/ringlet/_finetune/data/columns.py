@@ -10,14 +10,14 @@ from ringlet._text import printable
 
 # The names that each role usually has, the likeliest first.
 _NAMES = {
-    "messages": "messages conversations conversation chat",
+    "messages": "messages conversations conversation chat contents",
     "prompt": "instruction prompt question query problem user human input inputs",
     "completion": "completion output response solution answer answers target targets outputs assistant",
-    "chosen": "chosen chosen_response",
+    "chosen": "chosen chosen_response preferred_output",
     "text": "text",
-    "rejected": "rejected rejected_response",
+    "rejected": "rejected rejected_response non_preferred_output",
     "context": "input context passage schema",
-    "system": "system system_prompt system_message system_instruction",
+    "system": "system system_prompt system_message system_instruction systeminstruction",
     "history": "history",
     "reasoning": "reasoning reasoning_content thinking thought cot complex_cot rationale",
     "tools": "tools functions",
@@ -25,24 +25,27 @@ _NAMES = {
     "chat_template_kwargs": "chat_template_kwargs",
 }
 ROLES = (*_NAMES, "ignore")
+ANY_NAME = set(" ".join(_NAMES.values()).split())
+# The roles that make a row trainable, in order of preference. Every row must have its layout's.
+_LAYOUTS = "prompt chosen, messages chosen, chosen, messages, prompt completion, text, messages completion"
+CORE = ("messages", "prompt", "completion", "chosen", "text")
 # Names that belong together, even beside a likelier name.
-_PAIRS = (
-    ("prompt", "completion"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("source", "target"),
-)
+_PAIRS = "prompt completion, instruction output, instruction response, source target, src tgt"
 _EXTRAS = ("system", "history", "reasoning", "tools", "label", "chat_template_kwargs")
 # Names of what describes a row, and is no part of it.
 _METADATA = re.compile(
     r"(.*[_ .-])?(u?u?ids?|qid|idx|index|hash|sources?|src|url|category|type|topic|domain|version|model|"
-    r"count|len|length|tokens|scores?_\w+|(chosen|rejected)[_-](score|rating))|(num|n|meta)_.*|unnamed: \d+|"
-    r"(created|updated|generated).*|(dataset|model|file|source|task)_?(name|path)|__.*__|[#]?|no[.]?|row|"
-    r"key|origin|link|dataset|split|subset|kind|tags?|lang|language|licen[cs]e|author|date|time|"
-    r"timestamp|generator|title|level|difficulty|subject|file|path|parallel_tool_calls"
+    r"count|len|length|tokens)|(scores?|rating)_(chosen|rejected)|(chosen|rejected)[_-](score|rating)|"
+    r"(num|n|meta)_.*|unnamed: \d+|(created|updated|generated).*|__.*__|[#]?|no[.]?|row|key|origin|link|"
+    r"(dataset|model|file|source|task)_?(name|path)|dataset|split|subset|kind|tags?|lang|language(_code)?|"
+    r"licen[cs]e|author|date|time|timestamp|generator|title|level|difficulty|subject|subcategory|file|path|"
+    r"views|parallel_tool_calls|schemaversion"
 )
+# These are often metadata, but they are the input if the prompt is one that most rows share.
+_SUBJECTS = re.compile("source|src|title|topic|subject|category|lang|language")
 _REMARKS = ("meta", "metadata", "note", "notes", "comment", "comments", "remark", "remarks")
 _MEDIA = re.compile(r"(image|img|audio|video)s?(_(url|path|file)s?)?")
+_MEDIA_FILE = re.compile(r"\S+\.(jpe?g|png|webp|gif|wav|mp3|flac|mp4)", re.IGNORECASE)
 # A column with longer values than this, on average, is prose whatever its name.
 _LABEL_WORDS = 12
 _SAMPLE = 1000
@@ -58,10 +61,6 @@ class Layout(NamedTuple):
     columns: dict[str, str]
     context: list[str]
     ignored: list[str]
-
-    @property
-    def required(self) -> list[str]:
-        return [self.columns[role] for role in list(_NAMES)[:5] if role in self.columns]
 
     def __str__(self) -> str:
         roles = [*self.columns.items(), *(("context", name) for name in self.context)]
@@ -89,9 +88,15 @@ def are_columns(names: Iterable[str], given: Given) -> bool:
     return bool(_core(set(map(column_name, names)), given))
 
 
-def advice(names: Sequence[str]) -> str:
-    prompt, *_, completion = names if len(names) > 1 else [*names, "NAME", "NAME"]
-    example = [("text", prompt)] if len(names) == 1 else [("prompt", prompt), ("completion", completion)]
+def advice(names: Sequence[str], lists: Collection[str] = ()) -> str:
+    """`lists` are the columns that hold lists."""
+    if "role" in names:
+        return "Each row seems to be one message. Put those of a conversation in one list, named `messages`"
+    if len(names) == 1:
+        example = [("messages" if lists else "text", names[0])]
+    else:  # A guess at the roles could be followed without thought, so only a pair of names gets one.
+        pair = sorted(names, key=lambda name: name != "question") if len(names) == 2 else ["NAME", "NAME"]
+        example = list(zip(("prompt", "completion"), pair, strict=True))
     return (
         "Name the columns `messages`; `prompt` and `completion`; or `text`. "
         f"Or say which is which, as in {_option(example)}"
@@ -104,19 +109,18 @@ def layout_of(rows: Sequence[Fields], given: Given) -> Layout:
     if absent := [name for role, name in given if name not in names and role != "ignore"]:
         raise BadData(f"it has no column {listed(absent)}, which --columns names. It has {listed(names)}")
     filled = {name: [row for row in rows if not is_empty(row.get(name))][:_SAMPLE] for name in names}
-    if not (columns := _core(names, given)):
+    if not (columns := _core(names, given)) or ("role" in names and "text" in columns and not given):
         likely = [name for name in names if not _METADATA.fullmatch(name)]
-        raise BadData(f"it has {listed(names) or 'no columns'}. {advice(likely)}")
+        lists = [name for name in likely if isinstance(rows[0].get(name), list)]
+        raise BadData(f"it has {listed(names) or 'no columns'}. {advice(likely, lists)}")
 
     free = [name for name in names if name not in (*columns.values(), *(name for _, name in given))]
     context = [name for role, name in given if role == "context"]
     if "prompt" in columns:
         context += [name for name in _NAMES["context"].split() if name in free]
     for role in () if "text" in columns else (*_EXTRAS, *["rejected"] * ("chosen" in columns)):
-        found = [name for name in _NAMES[role].split() if name in free and filled[name]]
-        if role == "label":  # A class is not a verdict on the answer, though it may be 0 or 1.
-            found = [n for n in found if {as_text(row[n]).lower() for row in filled[n]} <= {"true", "false"}]
-        if name := dict(given).get(role) or next(iter(found), None):
+        found = (name for name in _NAMES[role].split() if name in free and _suits(role, name, filled[name]))
+        if name := dict(given).get(role) or next(found, None):
             columns[role] = name
     used = [*columns.values(), *context]
     if idle := [(role, name) for role, name in given if role != "ignore" and name not in used]:
@@ -124,7 +128,7 @@ def layout_of(rows: Sequence[Fields], given: Given) -> Layout:
 
     left = [name for name in free if name not in used]
     if unclear := [name for name in left if _matters(name, filled[name], columns, used)]:
-        raise _unclear(unclear, columns, given)
+        raise _unclear(unclear, [name for name in unclear if _is_media(name, filled[name])], columns, given)
     return Layout(columns, context, [name for name in names if name not in used])
 
 
@@ -132,27 +136,40 @@ def _core(names: Collection[str], given: Given) -> dict[str, str]:
     """The columns of the first layout that fits, and that has every role of the kind that the user gave."""
     free = [name for name in names if name not in (name for _, name in given)]
     found = {role: next((n for n in usual.split() if n in free), "") for role, usual in _NAMES.items()}
-    if pair := next((pair for pair in _PAIRS if set(pair) <= set(free)), None):
+    if pair := next((pair for pair in map(str.split, _PAIRS.split(",")) if set(pair) <= set(free)), None):
         found["prompt"], found["completion"] = pair
     found |= {role: name if name in names else "" for role, name in given}
-    wanted = {role for role, _ in given} & set(list(_NAMES)[:5])
-    layouts = ("prompt chosen", "messages chosen", "chosen", "messages", "prompt completion", "text")
-    for roles in map(str.split, (*layouts, "messages completion")):
+    wanted = {role for role, _ in given if role in CORE}
+    for roles in map(str.split, _LAYOUTS.split(",")):
         if wanted <= set(roles) and all(found[role] for role in roles):
             return {role: found[role] for role in roles}
     return {}
+
+
+def _suits(role: str, name: str, rows: list[Fields]) -> bool:
+    """A class is no verdict on the answer, though it may be 0 or 1, and a switch is not reasoning."""
+    values = {as_text(row[name]).lower() for row in rows}
+    if role == "label":
+        return bool(values) and values <= {"true", "false"}
+    return not values <= ({"true", "false", "on", "off", "yes", "no"} if role == "reasoning" else set())
+
+
+def _is_media(name: str, rows: list[Fields]) -> bool:
+    return bool(_MEDIA.fullmatch(name)) or all(_MEDIA_FILE.fullmatch(as_text(row[name])) for row in rows)
 
 
 def _matters(name: str, rows: list[Fields], columns: dict[str, str], used: list[str]) -> bool:
     """Whether leaving the column out could change what the rows mean. `rows` are those that fill it."""
     if not rows or name in _REMARKS:
         return False
-    values = [_flat(row[name]) for row in rows]
+    values = [" ".join(_strings(row[name])) for row in rows]
     words = sum(len(value.split()) for value in values) / len(values)
-    if _MEDIA.fullmatch(name) or ("text" in columns and name in ("category", "topic")):
+    if _is_media(name, rows) or name in ("label", *("category", "topic") * ("text" in columns)):
         return True
     if _METADATA.fullmatch(name):
-        return words > _LABEL_WORDS
+        asked = {as_text([row.get(n) for n in used if n != columns.get("completion")]) for row in rows}
+        tells_apart = _SUBJECTS.fullmatch(name) and len(asked) <= len(set(values)) / 2
+        return words > _LABEL_WORDS or bool(tells_apart)
     if "text" in columns:
         return any(row[name] != row.get(columns["text"]) for row in rows)
 
@@ -174,29 +191,22 @@ def _strings(value: object) -> list[str]:
     return [] if is_empty(value) else [as_text(value).strip()]
 
 
-def _flat(value: object) -> str:
-    return " ".join(_strings(value))
-
-
-def _unclear(names: list[str], columns: dict[str, str], given: Given) -> BadData:
+def _unclear(names: list[str], media: list[str], columns: dict[str, str], given: Given) -> BadData:
     leave = _option([*given, *(("ignore", name) for name in names)])
-    if media := list(filter(_MEDIA.fullmatch, names)):
+    if media:
         return BadData(
             f"it has images, audio or video in {listed(media)}, and only text is trained on. "
             f"If the answers make sense without them, give {leave}"
         )
     role = next((role for role in ("completion", "label") if names[0] in _NAMES[role].split()), "context")
+    role = "completion" if "text" in columns else role
     wanted = [(role, names[0]), *(("context" if role == "context" else "ignore", name) for name in names[1:])]
-    if "text" in columns:
-        role = "completion"
-        wanted = [("prompt", columns["text"]), (role, names[0]), *(("ignore", name) for name in names[1:])]
-    elif role in columns:
-        wanted.append(("ignore", columns[role]))
+    wanted += [(new, columns[old]) for old, new in (("text", "prompt"), (role, "ignore")) if old in columns]
     kept = [(role, name) for role, name in given if name not in (name for _, name in wanted)]
-    use = f"To use as {role}, give {_option([*kept, *wanted])}"
     return BadData(
-        f"{listed(names)} could change what the rows mean, beside {listed(columns.values())}. {use}. "
-        f"To leave out, give {leave}. The roles are {', '.join(ROLES)}"
+        f"{listed(names)} could change what the rows mean, beside {listed(columns.values())}. "
+        f"To use as {role}, give {_option([*kept, *wanted])}. To leave out, give {leave}. "
+        f"The roles are {', '.join(ROLES)}"
     )
 
 

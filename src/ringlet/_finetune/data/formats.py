@@ -4,7 +4,6 @@ Text formats go through the standard library, which knows the line of each row a
 or a date into something else.
 """
 
-import contextlib
 import io
 import itertools
 import json
@@ -20,12 +19,10 @@ from ringlet._finetune.data.json_rows import json_rows
 from ringlet._finetune.data.rows import BadData, Row, too_large, too_long, without_nulls
 from ringlet._finetune.data.tables import find_header, table_rows
 
-JSON = (".jsonl", ".ndjson", ".json")
-TABLES = (".csv", ".tsv")
 TEXT = (".txt", ".text", ".md")
 ARROW = (".parquet", ".arrow")
-SUFFIXES = (*JSON, *TABLES, *TEXT, *ARROW)
-_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *TEXT, *ARROW)
+USUAL = ".jsonl, .json, .csv, .tsv, .parquet or .txt"
 _PACKED = re.compile(r"\.(gz|bz2|xz|zst)\Z")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _JSON_START = re.compile(r'[\s\[]*\{\s*"')
@@ -43,59 +40,48 @@ class Reader:
 
     def read(self, path: str) -> Iterator[Row | str]:
         """The rows of a file, or all of its running text. `path` may be a URL that fsspec opens."""
-        if (suffix := suffix_of(path)) in _SPREADSHEETS:
-            raise BadData("spreadsheets are not read. Save the sheet as CSV in UTF-8")
-        if suffix not in SUFFIXES:
-            raise BadData(
-                "its name must end in .jsonl, .json, .csv, .tsv, .parquet or .txt, to tell its format"
-            )
+        if (suffix := suffix_of(path)) not in SUFFIXES:
+            raise BadData(f"its name must end in {USUAL}. Save a spreadsheet as CSV in UTF-8")
+        fsspec = require("fsspec", "finetune")
+        system = fsspec.filesystem("hf" if path.startswith("hf://") else "file")
+        read = self._arrow_rows if suffix in ARROW else self._text_rows
         try:
-            with _open(path) as file:
-                yield from (
-                    self._arrow_rows(file, suffix) if suffix in ARROW else self._text_rows(file, suffix)
-                )
+            with system.open(path, compression=fsspec.utils.infer_compression(path)) as file:
+                yield from read(file, suffix)
         except (BadData, ModuleNotFoundError):
             raise
         except Exception as error:  # Arrow, fsspec, each unpacker and the hub's client have their own.
             raise BadData(f"it cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
     def _text_rows(self, file: Any, suffix: str) -> Iterator[Row | str]:
-        lines = self._lines(file, may_stop=self._partly and suffix in TEXT)
-        head = list(itertools.islice(lines, 20))
-        start, lines = "".join(head)[:10_000], itertools.chain(head, lines)
+        chunks = self._chunks(file, may_stop=self._partly and suffix in TEXT)
+        first = next(chunks, "")
+        start, chunks = first[:10_000], itertools.chain([first], chunks)
         if suffix in TEXT:  # An editor adds .txt to any name, and Excel's "Unicode Text" is a table.
             if _JSON_START.match(start):
                 keys = re.findall(r'"([^"]*)"\s*:', start)
                 suffix = ".json" if "role" in keys or are_columns(keys, self._given) else suffix
-            elif header := find_header(head[:1], self._given):
+            elif header := find_header(start.split("\n")[:1], self._given):
                 paired = not any(are_columns([name], self._given) for name in header[1])
                 suffix = ".csv" if paired or header[2]["delimiter"] == "\t" else suffix
-        if suffix in JSON:
-            yield from json_rows(lines, self._given)
-        elif suffix in TABLES:
-            yield from table_rows(lines, self._given)
-        elif text := "\n".join(line.rstrip() for line in "".join(lines).strip().split("\n")):
+        if suffix not in TEXT:
+            yield from (json_rows if "json" in suffix else table_rows)(chunks, self._given)
+        elif text := "\n".join(line.rstrip() for line in "".join(chunks).strip().split("\n")):
             yield text
 
-    def _lines(self, file: Any, may_stop: bool) -> Iterator[str]:
-        """A long line comes in pieces."""
-        buffered = io.BufferedReader(file)
-        encoding = json.detect_encoding(buffered.peek(4)[:4])
-        with io.TextIOWrapper(buffered, encoding, "surrogateescape") as text:
-            number = 1
-            while line := text.readline(rows.MAX_ROW_BYTES // 4):
-                if found := _NOT_TEXT.search(line):
-                    what = (
-                        "it is not text, as it has zero bytes"
-                        if found[0] == "\0"
-                        else "the text is not in UTF-8"
-                    )
-                    raise BadData(f"line {number}: {what}. Save the file as plain text in UTF-8")
-                if may_stop and self._size + len(line) > rows.MAX_BYTES:
+    def _chunks(self, file: Any, may_stop: bool) -> Iterator[str]:
+        """Each ends with a line, unless that line is longer than a row may be."""
+        buffered, line = io.BufferedReader(file), 1
+        with io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)), "surrogateescape") as text:
+            while chunk := text.read(rows.MAX_ROW_BYTES // 8) + text.readline(rows.MAX_ROW_BYTES):
+                found = _NOT_TEXT.search(chunk)
+                line += chunk.count("\n", 0, found.start() if found else None)
+                if found:
+                    raise BadData(f"line {line}: it is not text in UTF-8. Save the file in that encoding")
+                if may_stop and self._size + len(chunk) > rows.MAX_BYTES:
                     return
-                self._count(len(line))
-                number += line.endswith("\n")
-                yield line
+                self._count(len(chunk))
+                yield chunk
 
     def _arrow_rows(self, file: Any, suffix: str) -> Iterator[Row]:
         if suffix == ".parquet":
@@ -107,34 +93,19 @@ class Reader:
             batches = require("pyarrow.ipc", "finetune").open_stream(file)
             schema = batches.schema
         # `datasets` stores a class as its number, and the names of the classes beside the table.
-        described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        features = described.get("info", {}).get("features", {})
-        classes = {
-            name: kind["names"]
-            for name, kind in features.items()
-            if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
-        }
-        numbers = itertools.count(1)
-        for batch in batches:
-            for index in range(len(batch)):
-                place, part = f"row {next(numbers)}", batch.slice(index, 1)
-                if (size := part.nbytes) > rows.MAX_ROW_BYTES:
-                    raise too_long(place)
-                self._count(size)
-                (row,) = part.to_pylist()
-                for name, names in classes.items():
-                    row[name] = dict(enumerate(names)).get(row.get(name))
-                yield Row(place, {k: "" if v is None else without_nulls(v) for k, v in row.items()})
+        described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+        kinds = [(name, kind) for name, kind in described.get("features", {}).items() if "_type" in kind]
+        classes = {name: dict(enumerate(k["names"])) for name, k in kinds if k["_type"] == "ClassLabel"}
+        parts = (batch.slice(index, 1) for batch in batches for index in range(len(batch)))
+        for number, part in enumerate(parts, 1):
+            if (size := part.nbytes) > rows.MAX_ROW_BYTES:
+                raise too_long(f"row {number}")
+            self._count(size)
+            (row,) = part.to_pylist()
+            row |= {name: names.get(row.get(name)) for name, names in classes.items()}
+            yield Row(f"row {number}", {k: "" if v is None else without_nulls(v) for k, v in row.items()})
 
     def _count(self, size: int) -> None:
         self._size += size
         if self._size > rows.MAX_BYTES:
             raise too_large("it holds too much text")
-
-
-@contextlib.contextmanager
-def _open(path: str) -> Iterator[Any]:
-    fsspec = require("fsspec", "finetune")
-    system = fsspec.filesystem("hf" if path.startswith("hf://") else "file")
-    with system.open(path, compression=fsspec.utils.infer_compression(path)) as file:
-        yield file

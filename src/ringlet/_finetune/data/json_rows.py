@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ringlet._finetune.data import rows
-from ringlet._finetune.data.columns import Given, are_columns
+from ringlet._finetune.data.columns import ANY_NAME, Given, are_columns
 from ringlet._finetune.data.rows import BadData, Row, is_chat, too_long
 from ringlet._text import printable
 
 _DECODER = json.JSONDecoder(strict=False)
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"\s+")
 _FIELD = r'"[^"]*"\s*:\s*(?:"[^"]*"|[-\w.]+)\s*'
 # Around the rows of a list, or of an object that wraps one.
 _OPENING = re.compile(rf'(?:\{{\s*(?:{_FIELD},\s*)*"(?P<name>[^"]*)"\s*:\s*)?\[')
@@ -19,9 +19,9 @@ _CLOSING = re.compile(rf"\]\s*(?:(?:,\s*{_FIELD})*\}})?")
 _COMMA = re.compile(",")
 
 
-def json_rows(lines: Iterator[str], given: Given) -> Iterator[Row]:
+def json_rows(chunks: Iterator[str], given: Given) -> Iterator[Row]:
     """Any number of values, each on as many lines as it likes. A lone list holds the rows."""
-    scanner, first = _Scanner(lines), True
+    scanner, first = _Scanner(chunks), True
     while scanner.more():
         place = f"line {scanner.line}"
         try:
@@ -33,42 +33,41 @@ def json_rows(lines: Iterator[str], given: Given) -> Iterator[Row]:
             yield from _numbered(scanner.items())
             return
         if first and not scanner.more() and (items := _items(value, given)) is not None:
-            yield from _numbered(iter(items))
+            yield from _numbered(items)
         else:
             yield Row(place, value)
         first = False
 
 
-def _numbered(items: Iterator[Any]) -> Iterator[Row]:
+def _numbered(items: Iterable[Any]) -> Iterator[Row]:
     for number, item in enumerate(items, 1):
         yield Row(f"item {number}", {"text": item} if isinstance(item, str) else item)
 
 
 def _items(value: Any, given: Given) -> list[Any] | None:
-    """The rows of a list, or of an object that wraps one, such as {"data": [...]}."""
-    if isinstance(value, dict) and not are_columns(value, given):
-        lists = [field for field in value.values() if isinstance(field, list)]
-        return lists[0] if len(lists) == 1 else None
-    return value if isinstance(value, list) and not is_chat(value) else None
+    """The rows of a list, of an object that only wraps one, or of a table that pandas wrote by column."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) and not is_chat(value) else None
+    if value and all(isinstance(cells, dict) and "".join(cells).isdigit() for cells in value.values()):
+        numbers = dict.fromkeys(number for cells in value.values() for number in cells)
+        return [{name: cells.get(number) for name, cells in value.items()} for number in numbers]
+    lists = [field for field in value.values() if isinstance(field, list)]
+    is_row = are_columns(value, given) or value.keys() & ANY_NAME
+    return lists[0] if len(lists) == 1 and not is_row else None
 
 
 class _Scanner:
     """Holds enough of the text for one row of the largest size, and little more."""
 
-    def __init__(self, lines: Iterator[str]) -> None:
-        self._lines, self._text, self._at, self.line = lines, "", 0, 1
+    def __init__(self, chunks: Iterator[str]) -> None:
+        self._chunks, self._text, self._at, self.line = chunks, "", 0, 1
 
     def more(self) -> bool:
         """Skip to the next thing that is not space."""
         while True:
-            if (size := len(self._text) - self._at) <= rows.MAX_ROW_BYTES and (line := next(self._lines, "")):
-                pieces = [self._text[self._at :], line]
-                while (size := size + len(line)) < rows.MAX_ROW_BYTES * 1.25 and (
-                    line := next(self._lines, "")
-                ):
-                    pieces.append(line)
-                self._text, self._at = "".join(pieces), 0
-            if not ((space := self.take(_SPACE)) and space[0]):
+            if len(self._text) - self._at <= rows.MAX_ROW_BYTES and (chunk := next(self._chunks, "")):
+                self._text, self._at = self._text[self._at :] + chunk, 0
+            elif not self.take(_SPACE):
                 return self._at < len(self._text)
 
     def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:

@@ -1,40 +1,29 @@
 """Messages and tools, from the ways in which data sets write them to the one that chat templates take."""
 
+import re
 from typing import Any
 
-from ringlet._finetune.data.rows import (
-    as_text,
-    column_name,
-    describe,
-    is_empty,
-    is_message,
-    listed,
-    parsed,
-    without_nulls,
-)
+from ringlet._finetune.data import rows
+from ringlet._finetune.data.rows import as_text, describe, is_empty, is_message, parsed, without_nulls
 from ringlet._text import printable
 
 MAX_MESSAGES = 1000
 
-_ROLES = {
-    name: role
-    for role, names in {
-        "system": "system developer",
-        "user": "user human prompter",
-        "assistant": "assistant gpt chatgpt model bot ai",
-        "call": "function_call function-call tool_call",
-        "tool": "tool observation function ipython function_response function-response tool_response",
-    }.items()
-    for name in names.split()
+_NAMES = {
+    "system": "system developer",
+    "user": "user human prompter",
+    "assistant": "assistant gpt chatgpt model bot chatbot ai",
+    "call": "function_call tool_call",
+    "tool": "tool observation function ipython function_response tool_response",
 }
+_ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
+# A whole chat in one string, as Anthropic's preference data and Glaive's tool calls have it.
+_TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n+)(Human|Assistant|USER|ASSISTANT|FUNCTION RESPONSE): ?")
 _EXCHANGES = ({"human", "assistant"}, {"user", "assistant"}, {"input", "output"}, {"prompt", "response"})
-# The value with which each mark says that a message is not to be trained on.
-_MARKS = dict.fromkeys(
-    ("weight", "loss", "loss_weight", "loss_mask", "train", "training", "trainable"), False
-)
-_MARKS |= {"mask": True, "masked": True}
-_TRUTHS = {"true": True, "yes": True, "1": True, "1.0": True}
-_TRUTHS |= {"false": False, "no": False, "0": False, "0.0": False}
+# A message is not trained on if one of the first is false, or one of the second is true.
+_MARKS = ("weight", "loss", "loss_weight", "loss_mask", "train", "training", "trainable")
+_MASKS = ("mask", "masked")
+_TRUE, _FALSE = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 # The fields that a message has once it is read. `weight` is 0 if it is not to be trained on.
 FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "weight"}
@@ -44,7 +33,10 @@ Message = dict[str, Any]
 
 def read_messages(column: str, value: object) -> list[Message]:
     """Raises `ValueError`."""
-    items = as_list(column, value)
+    if isinstance(value, str) and _TRANSCRIPT.match(value):
+        parts = [part.strip().removesuffix("<|endoftext|>").rstrip() for part in _TRANSCRIPT.split(value)[1:]]
+        value = [turn(name, text) for name, text in zip(parts[::2], parts[1::2], strict=True) if text]
+    items = _as_list(column, value)
     if len(items) > MAX_MESSAGES:
         raise ValueError(f"it has more than the limit of {MAX_MESSAGES:,} messages")
     messages: list[Message] = []
@@ -70,7 +62,7 @@ def turn(role: str, content: object) -> Message:
 
 
 def read_tools(column: str, value: object) -> list[Any]:
-    tools = [without_nulls(parsed(tool), but=("default", "const")) for tool in as_list(column, value)]
+    tools = [without_nulls(parsed(tool), but=("default", "const")) for tool in _as_list(column, value)]
     if not all(isinstance(tool, dict) for tool in tools):
         raise ValueError(f"`{column}` must be a list of objects, each of which describes a tool")
     return [
@@ -101,62 +93,59 @@ def link_calls(messages: list[Message], tools: list[Any]) -> None:
             message["name"] = waiting.pop(str(answered), None) or message.get("name", "")
 
 
-def as_list(column: str, value: object) -> list[Any]:
-    items = [] if value is not None and is_empty(value) else parsed(value)
-    if isinstance(items, str):
-        raise ValueError(f"`{column}` must be a list, or the JSON of one, not other text")
-    if not isinstance(items, list):
-        raise ValueError(f"`{column}` must be a list, not {describe(items)}")
-    return items
-
-
 def truth(label: str, value: object) -> bool:
-    if (found := _TRUTHS.get(as_text(value).strip().lower())) is None:
-        raise ValueError(f"{label} must be true or false, or 1 or 0, not '{printable(as_text(value), 40)}'")
-    return found
+    if (word := as_text(value).strip().lower()) not in _TRUE + _FALSE:
+        raise ValueError(f"{label} must be true or false, or 1 or 0, not '{printable(word, 40)}'")
+    return word in _TRUE
+
+
+def _as_list(column: str, value: object) -> list[Any]:
+    items = [] if value is not None and is_empty(value) else parsed(value)
+    if not isinstance(items, list):
+        raise ValueError(f"`{column}` must be a list, or the JSON of one, not {describe(items)}")
+    return items
 
 
 def _message(label: str, item: object) -> Message:
     if not isinstance(item, dict):
         raise ValueError(f"{label} must be an object with `role` and `content`, not {describe(item)}")
     # Templates test for a field's presence, so an empty list of calls would replace the answer.
-    fields = {column_name(name): value for name, value in item.items() if value is not None}
+    fields = {rows.column_name(name): value for name, value in item.items() if value is not None}
     content = _take(fields, "content", "value", "parts", "text")
     fields = {name: value for name, value in fields.items() if not is_empty(value)}
     name = _take(fields, "role", "from")
-    if (role := _ROLES.get(column_name(str(name)))) is None:
+    if (role := _ROLES.get(re.sub("[- ]", "_", rows.column_name(str(name))))) is None:
         found = "no `role`" if name is None else f"the role '{printable(str(name), 40)}'"
         raise ValueError(f"{label} has {found}. The roles are system, user, assistant and tool")
     if media := fields.keys() & _MEDIA:
-        raise ValueError(f"{label} has {listed(media)}, and only text is trained on")
+        raise ValueError(f"{label} has {rows.listed(media)}, and only text is trained on")
 
     calls = parsed(_take(fields, "tool_calls", "function_call", "function_calls"))
     if role == "call":
         calls, content = parsed(content), ""
     if calls or role == "call":
-        fields["tool_calls"] = [
-            _call(label, call) for call in (calls if isinstance(calls, list) else [calls])
-        ]
+        fields["tool_calls"] = [_call(label, c) for c in (calls if isinstance(calls, list) else [calls])]
     reasoning = as_text(_take(fields, "reasoning_content", "reasoning", "thinking"))
     if content is None and not (calls or reasoning):
         raise ValueError(f"{label} has no `content`")
-    if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
-        content, thought = _parts(label, content)
+    parts = content if isinstance(content, list) else None
+    # A tool's result may be any list.
+    if parts is not None and (role != "tool" or all('"type": "text"' in as_text(part) for part in parts)):
+        content, thought = _parts(label, parts)
         reasoning += thought
     if reasoning:
         fields["reasoning_content"] = reasoning
-    marks = [(mark, fields.pop(mark)) for mark in _MARKS if mark in fields]
-    if role in ("assistant", "call") and any(truth(f"`{m}` of {label}", v) == _MARKS[m] for m, v in marks):
+    if role == "tool" and isinstance(content, str):  # The template adds these tags, if the model knows them.
+        content = re.sub(r"(?s)\A\s*<tool_response>\n?(.*?)\n?</tool_response>\s*\Z", r"\1", content)
+    marks = {mark: fields.pop(mark) for mark in _MARKS + _MASKS if mark in fields}
+    unwanted = (truth(f"`{mark}` of {label}", value) == (mark in _MASKS) for mark, value in marks.items())
+    if role in ("assistant", "call") and (any(unwanted) or fields.get("label") is False):
         fields["weight"] = 0
     return turn(role, content) | fields
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
     return next((fields.pop(name) for name in names if name in fields), None)
-
-
-def _is_part(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text"
 
 
 def _parts(label: str, parts: list[Any]) -> tuple[str, str]:
@@ -167,9 +156,7 @@ def _parts(label: str, parts: list[Any]) -> tuple[str, str]:
         kind = str(part.get("type", "text")) if isinstance(part, dict) else describe(part)
         slot = "text" if kind.endswith("text") else kind.replace("reasoning", "thinking")
         if slot not in texts or not isinstance(text := _take(part, kind, "text", "value", "content"), str):
-            raise ValueError(
-                f"{label} has a part that is not text, such as an image: '{printable(kind, 40)}'"
-            )
+            raise ValueError(f"{label} has a part that is not text, but '{printable(kind, 40)}'")
         texts[slot] += text
     return texts["text"], texts["thinking"]
 

@@ -1,35 +1,13 @@
 """What a row means: a conversation, or plain text."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringlet._finetune.data.columns import Fields, Given, Layout, layout_of
-from ringlet._finetune.data.messages import (
-    FIELDS,
-    Message,
-    link_calls,
-    read_messages,
-    read_tools,
-    truth,
-    turn,
-)
-from ringlet._finetune.data.rows import (
-    MAX_CHARACTERS,
-    BadData,
-    Row,
-    as_text,
-    by_column,
-    describe,
-    is_chat,
-    is_empty,
-    is_message,
-    listed,
-    parsed,
-)
-
-# A whole chat in one string, as in Anthropic's preference data.
-_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
+from ringlet._finetune.data import messages as chats
+from ringlet._finetune.data import rows
+from ringlet._finetune.data.columns import CORE, Fields, Given, Layout, layout_of
+from ringlet._finetune.data.messages import Message, read_messages, turn
+from ringlet._finetune.data.rows import BadData, Row, as_text, describe, is_chat, is_empty, listed, parsed
 
 
 @dataclass(frozen=True)
@@ -58,34 +36,39 @@ Record = Text | Conversation
 
 
 def records(
-    rows: list[Row], given: Given = (), lenient: bool = False, file: str = ""
+    table: list[Row], given: Given = (), lenient: bool = False, file: str = ""
 ) -> tuple[list[Record], list[str]]:
     """The records of one file, and notes on them. Raises `BadData`.
 
     If `lenient`, an absent value is an empty one. `file` goes before the place of each record.
     """
-    table = [by_column(row) for row in rows]
-    layout = layout_of(table, given)
-    required, found = layout.required, list[Record]()
-    for row, fields in zip(rows, table, strict=True):
+    named = list(map(_by_column, table))
+    layout, found = layout_of(named, given), list[Record]()
+    required = [] if lenient else [name for role, name in layout.columns.items() if role in CORE]
+    for row, fields in zip(table, named, strict=True):
         try:
-            if not lenient:
-                _require(required, fields)
+            if lacking := [name for name in required if fields.get(name) is None]:
+                has = listed(name for name in fields if name not in lacking) or "nothing"
+                raise ValueError(f"it has {has}, and lacks a value for {listed(lacking)}")
             found.append(_record(file + row.place, fields, layout))
         except (ValueError, RecursionError) as error:
             raise BadData(f"{row.place}: {error}") from None
-    chats = (record.messages for record in found if isinstance(record, Conversation))
-    unknown = sorted({name for chat in chats for m in chat if m["role"] != "tool" for name in m} - FIELDS)
+    said = (m for record in found if isinstance(record, Conversation) for m in record.messages)
+    unknown = sorted({name for m in said if m["role"] != "tool" for name in m} - chats.FIELDS)
     notes = [str(layout), f"Messages also have {listed(unknown)}, which only a chat template may use"]
     return found, notes if unknown else notes[:1]
 
 
-def _require(columns: list[str], fields: Fields) -> None:
-    for name in columns:
-        if name not in fields:
-            raise ValueError(f"it has {listed(fields) or 'nothing'}, and lacks `{name}`, which others have")
-        if fields[name] is None:
-            raise ValueError(f"`{name}` must be text, not null")
+def _by_column(row: Row) -> Fields:
+    value = {"messages": row.value} if is_chat(row.value) else row.value
+    if not isinstance(value, dict):
+        raise BadData(f"{row.place}: expected an object with named fields, found {describe(value)}")
+    fields = {rows.column_name(str(name)): cell for name, cell in value.items()}
+    if len(fields) < len(value):
+        raise BadData(f"{row.place}: two of its columns differ only in case or spaces: {listed(value)}")
+    if isinstance(request := fields.get("input"), dict) and "messages" in request:  # OpenAI's preferences.
+        fields |= fields.pop("input")
+    return fields
 
 
 def _record(place: str, fields: Fields, layout: Layout) -> Record:
@@ -98,9 +81,13 @@ def _record(place: str, fields: Fields, layout: Layout) -> Record:
         return read_messages(columns[role], values[role]) if role in values else []
 
     def side(role: str, speaker: str) -> list[Message]:
-        return _side(speaker, columns[role], fields.get(columns[role]), whole=role in ("chosen", "rejected"))
+        value = fields.get(columns[role])
+        if "chosen" in columns and isinstance(value, str) and value.lstrip().startswith("Human: "):
+            return read_messages(columns[role], value)
+        return _side(speaker, columns[role], value, "tools" in values)
 
-    given = chat("history") + (side("prompt", "user") if "prompt" in columns else chat("messages"))
+    history = chat("history")
+    given = history + (side("prompt", "user") if "prompt" in columns else chat("messages"))
     taught, rejected = [], None
     if "completion" in columns:
         taught = side("completion", "assistant")
@@ -109,30 +96,33 @@ def _record(place: str, fields: Fields, layout: Layout) -> Record:
         rejected = _last_reply(side("rejected", "assistant"))[1] if "rejected" in values else None
         given = _joined(given, before)
     messages = given + taught
-    start = len(given) if columns.keys() & {"completion", "chosen"} else len(chat("history"))
+    start = len(given) if columns.keys() & {"completion", "chosen"} else len(history)
 
-    asking = next((message for message in reversed(given) if message["role"] == "user"), None)
+    asking = next((message for message in given[len(history) :] if message["role"] == "user"), None)
     for name in layout.context:
         if asking and not is_empty(extra := fields.get(name)):
-            asking["content"] += f"\n\n{as_text(extra)}"
+            letter = f"{name.upper()}. " * (len(name) == 1 and len(layout.context) > 2)  # Of a choice.
+            asking["content"] += f"\n\n{letter}{as_text(extra)}"
     if "reasoning" in values and messages and as_text(values["reasoning"]) not in messages[-1]["content"]:
         messages[-1].setdefault("reasoning_content", as_text(values["reasoning"]))
-    if system := _text(columns.get("system", ""), values.get("system")):
+    if "system" in values:
+        said = values["system"] if isinstance(values["system"], dict) else {"content": values["system"]}
+        system = read_messages("system", [said | {"role": "system"}])[0]["content"].removeprefix("SYSTEM: ")
         if not messages or messages[0]["role"] != "system":
             messages, start = [turn("system", system), *messages], start + 1
         elif system.strip() not in messages[0]["content"]:
             messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
-    tools = read_tools(columns["tools"], values["tools"]) if "tools" in values else []
-    link_calls(messages, tools)
-    _checked("it", "".join(as_text(value) for message in messages for value in message.values()))
-    _checked("it", as_text(tools))
+    tools = chats.read_tools(columns["tools"], values["tools"]) if "tools" in values else []
+    chats.link_calls(messages, tools)
+    if messages and not any("tool_calls" in message for message in messages):
+        # Hermes' chats write their calls as text, and their system message lists the tools already.
+        tools = [tool for tool in tools if as_text(tool.get("function", tool)) not in messages[0]["content"]]
+    _checked("it", "".join(map(as_text, [tools, *(value for m in messages for value in m.values())])))
 
     if not isinstance(kwargs := parsed(values.get("chat_template_kwargs", {})), dict):
         raise ValueError(f"`{columns['chat_template_kwargs']}` must be an object, not {describe(kwargs)}")
-    good = truth(f"`{columns['label']}`", values["label"]) if "label" in values else True
-    prompted = next(
-        (i + 1 for i, message in enumerate(messages) if message["content"].strip()), len(messages)
-    )
+    good = chats.truth(f"`{columns['label']}`", values["label"]) if "label" in values else True
+    prompted = next((i + 1 for i, m in enumerate(messages) if m["content"].strip()), len(messages))
     answers = [index for index in range(max(prompted, start), len(messages)) if _teaches(messages[index])]
     bare = (
         (columns.get("prompt"), columns.get("completion")) == ("prompt", "completion")
@@ -142,18 +132,17 @@ def _record(place: str, fields: Fields, layout: Layout) -> Record:
     return Conversation(place, messages, answers * good, tools or None, bare, kwargs, rejected)
 
 
-def _side(speaker: str, column: str, value: Any, whole: bool) -> list[Message]:
-    """The messages of a prompt or an answer. If `whole`, it may be a whole chat in one string."""
-    if is_message(value) or is_chat(value):
-        return read_messages(column, value if isinstance(value, list) else [value])
-    if is_chat(parsed(value)):
-        return read_messages(column, value)
-    if whole and isinstance(value, str) and value.startswith("\n\nHuman:"):
-        parts = _SPEAKER.split(value)[1:]
-        return read_messages(column, list(map(turn, parts[::2], parts[1::2])))
+def _side(speaker: str, column: str, value: Any, has_tools: bool) -> list[Message]:
+    """The messages of a prompt or an answer."""
+    held = parsed(value)
+    if is_chat(held) or rows.is_message(value):
+        return read_messages(column, [value] if isinstance(value, dict) else held)
+    items = held if isinstance(held, list) else [held]
+    if has_tools and items and all(isinstance(i, dict) and i.keys() == {"name", "arguments"} for i in items):
+        return read_messages(column, [{"role": speaker, "tool_calls": items}])
     if column == "answers":  # Any one of them is right. SQuAD also says where each starts.
-        choices = parsed(value)
-        choices = choices.get("text") if isinstance(choices, dict) else choices
+        texts = [item.get("text") if isinstance(item, dict) else item for item in items]
+        choices = texts[0] if isinstance(held, dict) else texts
         if isinstance(choices, list) and all(isinstance(choice, str) for choice in choices):
             value = next(iter(choices), "")
     return [turn(speaker, value if speaker == "assistant" else _text(column, value))]
@@ -183,8 +172,8 @@ def _text(column: str, value: object) -> str:
 
 
 def _checked(label: str, text: str) -> str:
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"{label} has more than the limit of {MAX_CHARACTERS:,} characters")
+    if len(text) > rows.MAX_CHARACTERS:
+        raise ValueError(f"{label} has more than the limit of {rows.MAX_CHARACTERS:,} characters")
     try:
         text.encode()
     except UnicodeEncodeError as error:

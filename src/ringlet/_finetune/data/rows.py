@@ -1,7 +1,10 @@
 """A row of the user's data, with the place at which a person would look for it, and the limits on rows."""
 
+import ast
+import contextlib
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ringlet._text import printable
@@ -12,6 +15,8 @@ MAX_ROWS = 1_000_000
 MAX_ROW_BYTES = 8 << 20
 # Of the text in a row.
 MAX_CHARACTERS = 2_000_000
+# pandas writes a chat, or SQuAD's answers, into a CSV file as Python prints them.
+_PRINTED = re.compile(r"\[?\{'(role|from|content|text|answer_start)': ")
 
 
 class Row(NamedTuple):
@@ -40,17 +45,6 @@ def column_name(name: str) -> str:
     return name.strip().lower()
 
 
-def by_column(row: Row) -> dict[str, Any]:
-    if is_chat(row.value):
-        return {"messages": row.value}
-    if not isinstance(row.value, Mapping):
-        raise BadData(f"{row.place}: expected an object with named fields, found {describe(row.value)}")
-    fields = {column_name(str(name)): value for name, value in row.value.items()}
-    if len(fields) < len(row.value):
-        raise BadData(f"{row.place}: two of its columns differ only in case or spaces: {listed(row.value)}")
-    return fields
-
-
 def is_message(value: object) -> bool:
     return isinstance(value, dict) and all(
         value.keys() & names for names in ({"role", "from"}, {"content", "value", "parts", "tool_calls"})
@@ -76,10 +70,10 @@ def without_nulls(value: Any, but: tuple[str, ...] = ()) -> Any:
 def parsed(value: Any) -> Any:
     """A list or an object, which a table's cell holds as JSON. Any other value stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if _PRINTED.match(value):  # NumPy puts no comma between the items.
+                return ast.literal_eval(value.replace("}\n {", "}, {"))
             return json.loads(value, strict=False)
-        except (ValueError, RecursionError):
-            pass
     return value
 
 
@@ -96,7 +90,5 @@ def listed(names: Iterable[object]) -> str:
 
 def describe(value: object) -> str:
     """What kind of value this is, in JSON's words."""
-    if value is None:
-        return "null"
     kinds = {bool: "true or false", int: "a number", float: "a number", str: "text", list: "a list"}
-    return "an object" if isinstance(value, Mapping) else kinds.get(type(value), type(value).__name__)
+    return (kinds | {dict: "an object", type(None): "null"}).get(type(value), type(value).__name__)

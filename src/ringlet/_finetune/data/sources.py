@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringlet._extras import require
-from ringlet._finetune.data.formats import SUFFIXES, TEXT, suffix_of
+from ringlet._finetune.data.formats import SUFFIXES, TEXT, USUAL, suffix_of
 from ringlet._finetune.data.rows import BadData, listed
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SPLIT = re.compile(
-    r"(?<![a-z])(?:(train)(?:ing)?|(validation|valid|val|dev)|(eval)(?:uation)?|(test)(?:ing)?)(?![a-z])"
-)
+_SPLIT = re.compile(r"(?<![a-z])(train|val|dev|eval|test)(?:ing|id|idation|uation)?(?![a-z])")
+# A document may be called "blood test.txt", so a name of several words says nothing about its split.
+_TITLE = re.compile(r"[^/]*[a-z][^a-z/.]+[a-z][^/]*\.(txt|text|md)\Z")
 # Files that describe a data set. The last three are written by `save_to_disk`.
 _ABOUT = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json|dataset_dict\.json|state\.json|cache-.*\.arrow"
@@ -56,17 +56,13 @@ def _by_names(folder: Path) -> Splits:
     usable = [name for name in usable if suffix_of(name) not in TEXT] or usable
     files: dict[str, list[str]] = {}
     for name in usable:
-        # A document may be called "blood test.txt".
-        label = (
-            re.sub(r"[^/]*[a-z][^a-z/.]+[a-z][^/]*\Z", "", name.lower()) if suffix_of(name) in TEXT else name
-        )
-        found = _SPLIT.search(label.lower())
-        split = ("other", "train", "validation", "eval", "test")[found.lastindex or 0 if found else 0]
+        found = _SPLIT.search(_TITLE.sub("", name.lower()))
+        split = {"val": "validation", "dev": "validation"}.get(found[1], found[1]) if found else "other"
         files.setdefault(split, []).append(str(folder / name))
     if "train" not in files and "other" in files:
         files["train"] = files.pop("other")
     if not files:
-        raise BadData("it has no file whose name ends in .jsonl, .json, .csv, .tsv, .parquet or .txt")
+        raise BadData(f"it has no file whose name ends in {USUAL}")
     skipped = sorted(set(names) - set(usable))
     return Splits(files, [f"Files that are not read: {listed(skipped)}"] * bool(skipped))
 

@@ -1,6 +1,7 @@
 """CSV and TSV as spreadsheets save them: any usual separator, a title above the header, empty rows."""
 
 import csv
+import io
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,8 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20
 
 
-def table_rows(lines: Iterator[str], given: Given) -> Iterator[Row]:
+def table_rows(chunks: Iterator[str], given: Given) -> Iterator[Row]:
+    lines = itertools.chain.from_iterable(map(io.StringIO, chunks))
     head = list(itertools.islice(lines, _HEADER_WITHIN))
     if not (filled := [line.strip() for line in head if line.strip()]):
         return
@@ -30,28 +32,24 @@ def table_rows(lines: Iterator[str], given: Given) -> Iterator[Row]:
         names.pop()
 
     csv.field_size_limit(max(rows.MAX_ROW_BYTES, csv.field_size_limit()))
-    reader = csv.reader(_whole(itertools.chain(head[skipped:], lines)), strict=True, **dialect)
-    while True:
-        place = f"line {skipped + reader.line_num + 1}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "limit" in str(error):
-                raise BadData(f"{too_long(place)}, or a quoted cell is not closed") from None
-            raise BadData(
-                f"{place}: a quoted cell is not closed, or has text after its closing quote. "
-                'Write a quote inside a quoted cell as ""'
-            ) from None
-        cells, extra = cells[: len(names)], cells[len(names) :]
-        if "".join(extra).strip():
-            raise BadData(
-                f"{place}: it has more cells than the {len(names)} that the header names. "
-                f"Put quotes around a cell that holds {dialect['delimiter']!r}"
-            )
-        if "".join(cells).strip() and list(map(column_name, cells)) != names:
-            yield Row(place, dict(zip(names, cells, strict=False)))
+    reader = csv.reader(map(_bounded, itertools.chain(head[skipped:], lines)), strict=True, **dialect)
+    place = f"line {skipped + 1}"
+    try:
+        for cells in reader:
+            if "".join(cells[len(names) :]).strip():
+                raise BadData(
+                    f"{place}: it has more cells than the {len(names)} that the header names. "
+                    f"Put quotes around a cell that holds {dialect['delimiter']!r}"
+                )
+            if "".join(cells).strip() and list(map(column_name, cells[: len(names)])) != names:
+                yield Row(place, dict(zip(names, cells, strict=False)))
+            place = f"line {skipped + reader.line_num + 1}"
+    except csv.Error as error:
+        fault = f"{too_long(place)}, or" if "limit" in str(error) else f"{place}:"
+        raise BadData(
+            f"{fault} a quoted cell is not closed, or has text after its closing quote. "
+            'Write a quote inside a quoted cell as ""'
+        ) from None
 
 
 def find_header(lines: list[str], given: Given) -> tuple[int, list[str], dict[str, Any]] | None:
@@ -65,12 +63,10 @@ def find_header(lines: list[str], given: Given) -> tuple[int, list[str], dict[st
     return None
 
 
-def _whole(pieces: Iterator[str]) -> Iterator[str]:
-    for line in pieces:
-        while not line.endswith("\n") and (more := next(pieces, "")):
-            if len(line := line + more) > rows.MAX_ROW_BYTES:
-                raise csv.Error("a line is over the limit")
-        yield line
+def _bounded(line: str) -> str:
+    if len(line) >= rows.MAX_ROW_BYTES:
+        raise csv.Error("a line is over the limit")
+    return line
 
 
 def _names(line: str, separator: str) -> list[str]:
