@@ -60,9 +60,7 @@ def join_options(*keywords: str) -> Callable[[Callback], Callback]:
     return decorate
 
 
-def json_option(callback: Callback) -> Callback:
-    """Add `--json`, passed on as `as_json`."""
-    return click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")(callback)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 
 def with_own_name(settings: Keywords, command: str) -> Keywords:
