@@ -34,9 +34,6 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
         self._loop = asyncio.get_running_loop()
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         self._sock.close()
 
     def progress(self) -> tuple[int, int]:
