@@ -8,7 +8,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -34,9 +34,8 @@ log = logging.getLogger("ringlet")
 # A step is about this many times as long as its backward pass, until one has been timed.
 STEP_TO_BACKWARD = 1.5
 
-
-class Averaging(Protocol):
-    def __call__(self, loss: torch.Tensor | None, weight: float, compression: Compression | None) -> None: ...
+# Takes the loss, the weight and the compression.
+Averaging = Callable[[torch.Tensor | None, float, Compression | None], None]
 
 
 class Auto(Participant):
