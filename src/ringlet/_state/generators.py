@@ -1,11 +1,8 @@
 """Random generators, which have a state but no `state_dict`."""
 
-import operator
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ringlet._arrays.frameworks import is_instance
 from ringlet._state.stateful import Namer, Stateful
@@ -16,13 +13,11 @@ class _Access(NamedTuple):
     write: Callable[[Any, Any], object]
 
 
-def _set_bits(generator: np.random.Generator, state: Any) -> None:
-    generator.bit_generator.state = state
-
-
 _ACCESS = {
     ("random", "Random"): _Access(random.Random.getstate, random.Random.setstate),
-    ("numpy.random", "Generator"): _Access(operator.attrgetter("bit_generator.state"), _set_bits),
+    ("numpy.random", "Generator"): _Access(
+        lambda it: it.bit_generator.state, lambda it, s: setattr(it.bit_generator, "state", s)
+    ),
     ("numpy.random", "RandomState"): _Access(
         lambda it: it.get_state(legacy=False), lambda it, s: it.set_state(s)
     ),
