@@ -13,6 +13,7 @@ from ringlet._extras import require
 from ringlet._membership.actions import Installed
 from ringlet._membership.view import SUBGROUP
 from ringlet._network.addresses import Endpoint, parse_ip
+from ringlet._network.transport.transport import Connection
 from ringlet._node.node import News, Node
 from ringlet._telemetry import queries
 from ringlet._telemetry.advice import Adviser
@@ -73,8 +74,8 @@ class Monitor:
         self._trace: Trace | None = None
         self._step: tuple[int, float] | None = None
         # Through the connector, a member that can only dial out is asked too. But other jobs may also ask.
-        node.connector.serve(queries.KIND, self._queries.answer)
-        node.transport.handlers[queries.KIND] = self._queries.answer
+        node.connector.serve(queries.KIND, self._answer)
+        node.transport.handlers[queries.KIND] = self._answer
 
     def start(self) -> None:
         """An outlet that cannot be opened is warned of: it is no reason to fail a job."""
@@ -134,6 +135,9 @@ class Monitor:
 
     def _describe(self) -> queries.Description:
         return queries.Description(self._report(), [peer.contact for peer in self._node.mesh.linked()])
+
+    async def _answer(self, connection: Connection) -> None:
+        await self._queries.answer(connection)
 
     # Tracing.
 
