@@ -1,6 +1,7 @@
 """`join`, and the `Group` that it returns."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
@@ -35,7 +36,8 @@ class Group(Collectives):
         self._peers = LivePeers(self._dispatcher)
         # The latest loop that saves checkpoints. An error outside `with step:` reaches it only from here.
         self._saving: Loop | None = None
-        self._dispatcher.on_close(lambda error: self._saving.end(error) if self._saving else None)
+        self._saving_thread = threading.current_thread()
+        self._dispatcher.on_close(self._end_saving)
         engine.at_exit(self._dispatcher.close)
 
     def __repr__(self) -> str:
@@ -97,6 +99,10 @@ class Group(Collectives):
         """
         self._dispatcher.close()
 
+    def _end_saving(self, error: BaseException | None) -> None:
+        if self._saving:
+            self._saving.end(error, at_rest=threading.current_thread() is self._saving_thread)
+
 
 def new_loop(
     group: Group,
@@ -113,8 +119,7 @@ def new_loop(
     drift_every = None if drift_every is None else whole("drift_every", drift_every, least=1)
     if not isinstance(save_frozen, bool):
         raise TypeError(f"save_frozen must be True or False, not {type(save_frozen).__name__}")
-    if group._saving:
-        group._saving.end(None)
+    group._end_saving(None)
     wrapped = State({} if state is None else state)
     checkpoints = None if checkpoint is None else Checkpoints(checkpoint, save_frozen=save_frozen)
     return loop_on_store(
@@ -127,7 +132,7 @@ def new_loop(
 
 def loop_on_store(group: Group, state: State, store: Store | None, schedule: LoopSchedule) -> Loop:
     loop = Loop(group._peers, LiveReplica(dispatcher_of(group).engine, state, store), schedule)
-    group._saving = loop if store else None
+    group._saving, group._saving_thread = loop if store else None, threading.current_thread()
     return loop
 
 

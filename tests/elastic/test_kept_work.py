@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import time
 
 import numpy as np
@@ -59,21 +60,29 @@ def test_ctrl_c_saves_the_last_whole_step(local, tmp_path, guarded):
 def leave_early(directory, how):
     state = {"made": 0}
     with ringlet.join(size=1) as group, contextlib.suppress(KeyboardInterrupt):
-        for step in group.steps(10, state, checkpoint=directory):
+        kept = group.steps(10, state, checkpoint=directory) if how == "kept iterator" else None
+        for step in kept or group.steps(10, state, checkpoint=directory):
             state["made"] += 1
-            if step.index == 4 and how == "break":
-                break
-            if step.index == 4 and how == "return":
-                return
-            if step.index == 4:
+            if step.index < 4:
+                continue
+            if how == "Ctrl-C":
                 raise KeyboardInterrupt
+            if how == "exit":
+                sys.exit()
+            if how == "return":
+                return
+            break
+        if how == "break and fail":
+            raise LookupError
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "break", "return"])
-def test_a_ctrl_c_that_the_program_catches_is_told_from_a_break(tmp_path, how):
-    leave_early(tmp_path, how)
-    saved = Checkpoints(tmp_path).newest()
-    assert saved.step == 4 if how == "Ctrl-C" else saved is None
+@pytest.mark.parametrize("how", ["Ctrl-C", "break", "return", "exit", "kept iterator", "break and fail"])
+def test_leaving_the_loop_early_saves_the_last_whole_step(tmp_path, how):
+    with contextlib.suppress(SystemExit, LookupError):
+        leave_early(tmp_path, how)
+    with ringlet.join(size=1) as group:
+        step = next(group.steps(10, state := {"made": 0}, checkpoint=tmp_path))
+        assert (step.index, state["made"]) == (4, 4)
 
 
 @pytest.mark.parametrize(("elastic", "error"), [(False, "PeerLost"), (True, "QuorumLost")])

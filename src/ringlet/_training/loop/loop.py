@@ -1,11 +1,9 @@
 """The decisions of the elastic loop behind `Group.steps`. There is no I/O here."""
 
-import dis
 import logging
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Self
 
 from ringlet._errors import Evicted, JoinTimeout, MismatchError, PeerLost, QuorumLost
@@ -71,11 +69,6 @@ class LoopSchedule:
         return (Wish.COMPARE if compare else 0) | (Wish.CONFIRM if confirm else 0)
 
 
-def _is_unwinding(frame: FrameType | None) -> bool:
-    """Whether an error makes `frame` drop its iterator. With `break` or `return` it would pop it."""
-    return frame is not None and not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("POP_")
-
-
 class Loop:
     """`enter` and `finish` block, and each returns the next step, or None after the last."""
 
@@ -90,8 +83,6 @@ class Loop:
         # The steps in a row that this member has dropped out of, and the one that it last came back at.
         self._skips, self._entered_at = 0, 0
         self._begun = self._over = self._failed = False
-        # An error has ended the loop, and it did not pass through `with step:`.
-        self._unexplained = False
 
     def __iter__(self) -> Iterator[Step]:
         try:
@@ -100,9 +91,8 @@ class Loop:
                 yield step
                 step = self.finish(step)
         except GeneratorExit:
-            # The program may also have caught an operation's error inside the loop, and broken out.
-            cut_short = self._runner.latest is not None and self._runner.latest.number < self._runner.done
-            self._unexplained = not self._failed and (cut_short or _is_unwinding(sys._getframe().f_back))
+            if not self._failed:  # Now, as what follows a `break` may change the state, or fail.
+                self._rescue()
             raise
         finally:
             self.close()
@@ -145,15 +135,18 @@ class Loop:
         if isinstance(error, SystemExit) and error.__context__:
             error = error.__context__
         cause = error.subgroup(_MISFORTUNES) if isinstance(error, BaseExceptionGroup) else None
-        cancelled = not isinstance(error, Exception | SystemExit | GeneratorExit)
+        cancelled = not isinstance(error, Exception)
         if cause or cancelled or isinstance(error, _MISFORTUNES):
             self._rescue()
 
-    def end(self, error: BaseException | None) -> None:
-        """The group has been closed or begins another loop, perhaps with this one still open."""
+    def end(self, error: BaseException | None, *, at_rest: bool) -> None:
+        """The group has been closed or begins another loop, perhaps with this one still open.
+
+        Unless `at_rest`, another thread may be in the middle of a step.
+        """
         if error:
             self.failed(error)
-        elif self._unexplained:  # The program caught it, as many do with Ctrl-C.
+        elif at_rest and not (self._failed or self._over):  # It broke out, and kept the iterator.
             self._rescue()
         self._replica.close(for_good=True)
 
