@@ -1,6 +1,7 @@
 """What a transfer sends, and how it goes on after a break."""
 
 import logging
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -110,6 +111,16 @@ def trade_files():
 
 def test_entries_are_checked_and_a_withdrawn_source_is_an_error(local):
     assert results([local.start(trade_files) for _ in range(2)]) == [["two files", True]] * 2
+
+
+def test_a_full_temporary_folder_is_named(monkeypatch, tmp_path):
+    if not os.path.exists("/dev/full"):
+        pytest.skip("this system has no device that is always full")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda: open("/dev/full", "wb"))  # noqa: SIM115
+    files = Files()
+    with Spool() as spool, pytest.raises(RingletError, match=f"folder {tmp_path}: No space left.*TMPDIR"):
+        spool.append(files.entries[0], memoryview(files.read(files.entries[0])))
 
 
 def fetch_from_a_stuck_disk():

@@ -31,6 +31,7 @@ from ringlet._node.loop_thread import POLL, LoopThread
 from ringlet._node.member import Member
 from ringlet._settings import Settings
 from ringlet._text import printable
+from ringlet._wording import setting
 
 log = logging.getLogger("ringlet")
 
@@ -132,7 +133,9 @@ class Node(Driver):
 
         if self.settings.open:
             log.warning(
-                "open=True: anyone on this network can join '%s' and read its data", self.settings.name
+                "%s: anyone on this network can join '%s' and read its data",
+                setting("open", True),
+                self.settings.name,
             )
         self.thread.run(start)
 

@@ -71,7 +71,8 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
             self._file.seek(offset)
             yield self._file
         except OSError as error:
+            folder = f"the temporary folder {tempfile.tempdir}" if tempfile.tempdir else "a temporary folder"
             raise RingletError(
-                f"Cannot keep {self._end / 2**20:.0f} MiB from another machine in a temporary file: {error}. "
-                "Set TMPDIR to a folder with room."
+                f"What another machine sends cannot be written to {folder}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder."
             ) from None
