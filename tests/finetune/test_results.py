@@ -138,3 +138,11 @@ def test_a_processors_template_serves_a_tokenizer_that_has_none(tmp_path):
     (tiny.save_model(tmp_path) / "chat_template.jinja").unlink()
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHATML}))
     assert Origin(tmp_path).tokenizer().chat_template == tiny.CHATML
+
+
+def test_a_model_cannot_name_a_tokenizer_elsewhere_on_the_disk(tmp_path):
+    config = tiny.save_model(tmp_path) / "tokenizer_config.json"
+    elsewhere = {"fast_tokenizer_files": ["../other/tokenizer.1.0.json"]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | elsewhere))
+    with pytest.raises(ValueError, match="names a file outside"):
+        Origin(tmp_path).tokenizer()

@@ -153,6 +153,7 @@ def test_a_data_set_on_a_stand_in_for_the_hub(tmp_path):
     card = "---\nconfigs:\n- config_name: default\n  data_files:\n"
     card += "  - {split: train, path: train.jsonl.gz}\n  - {split: validation, path: valid.jsonl}\n---\n"
     lines = b'{"question": "a", "answer": "007"}\n{"question": "b", "answer": null}\n'
+    (private := tmp_path / "private.jsonl").write_bytes(lines)
     sets = {
         "lines": {
             "README.md": card.encode(),
@@ -160,6 +161,7 @@ def test_a_data_set_on_a_stand_in_for_the_hub(tmp_path):
             "valid.jsonl": lines * 75,
         },
         "table": {"train.parquet": held.getvalue()},
+        "nosy": {"README.md": f"---\nconfigs:\n- {{config_name: a, data_files: {private}}}\n---\n".encode()},
     }
 
     class Hub(BaseHTTPRequestHandler):
@@ -193,7 +195,8 @@ def test_a_data_set_on_a_stand_in_for_the_hub(tmp_path):
     program = (
         "from ringlet._finetune import data\n"
         "for source in data.load('some/lines'), data.load('some/table', max_examples=3):\n"
-        "    print([row.messages[1]['content'] for row in source.training], len(source.validation))"
+        "    print([row.messages[1]['content'] for row in source.training], len(source.validation))\n"
+        "data.load('some/nosy')"
     )
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
@@ -209,3 +212,4 @@ def test_a_data_set_on_a_stand_in_for_the_hub(tmp_path):
         )
         hub.shutdown()
     assert result.stdout == "['007', ''] 100\n['w', 'w', 'w'] 0\n", result.stderr
+    assert "\nValueError: some/nosy: " in result.stderr

@@ -51,8 +51,11 @@ class Origin(Folder):
         wanted += () if self.file(files.TOKENIZER) else _VOCABULARIES
         if self.hub and not self._trouble:
             wanted += filter(files.NAMED_TEMPLATE.fullmatch, self.hub.names_in(files.TEMPLATES))
-        for name in wanted:
-            self.file(name)
+        for name in filter(self.file, [files.CONFIG, *wanted]):
+            if name.endswith("config.json"):  # transformers would open these, wherever they are on the disk.
+                found = files.settings(name, (self.folder / name).read_bytes(), dict)
+                if "/" in str([found.get("configuration_files"), found.get("fast_tokenizer_files")]):
+                    raise ValueError(f"its {name} names a file outside the model's folder")
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 self.name,

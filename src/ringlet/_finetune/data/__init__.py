@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ringlet._finetune.data import columns as column_roles
-from ringlet._finetune.data import rows, sources
+from ringlet._finetune.data import rows
+from ringlet._finetune.data.columns import Given, parse
 from ringlet._finetune.data.formats import ARROW, Reader, suffix_of
 from ringlet._finetune.data.records import Record, Text, records
 from ringlet._finetune.data.rows import BadData, Row, listed, too_large
+from ringlet._finetune.data.sources import Splits, find
 
 # Of the training rows, or of a validation split on the hub, which may be far larger than a run needs.
 MOST_HELD_OUT = 100
@@ -38,27 +39,20 @@ def load(
     max_examples: int | None = None,
 ) -> Source:
     """`name` and `validation` are each a file, a folder or a name on the hub. Raises `ValueError`."""
-    given, held = column_roles.parse(columns or ""), list[Record]()
+    given, held = parse(columns or ""), list[Record]()
     with naming(name):
-        splits = sources.find(name, subset)
-        notes = splits.notes
-        split = data_split if data_split in splits.files else splits.named(data_split or "train")
-        split = split or (None if data_split else splits.named(""))
-        if split is None:
+        splits = find(name, subset)
+        if not (split := splits.named(data_split) if data_split else splits.named("train", "")):
             raise BadData(f"--data-split must name one of its splits: {listed(splits.files)}")
-        training = _read(name, splits, split, given, max_examples, notes)
-        if not training:
+        if not (training := _read(name, splits, split, given, max_examples)):
             raise BadData("it has no examples")
-        used = [split]
+        uses, notes = {split: "is trained on"}, splits.notes
         if not validation and (own := splits.named("val", "dev", "eval")) not in (None, split):
             most = min(max_examples or MOST_HELD_OUT, MOST_HELD_OUT) if splits.on_hub else max_examples
-            held = _read(name, splits, own, given, most, notes)
-            used.append(own)
-        if len(splits.files) > 1 or split != "train":
-            uses = zip(used, ("is trained on", "is held out"), strict=False)
-            said = [f"{listed([part])} {use}" for part, use in uses]
-            said += [f"{listed([part])} is not read" for part in splits.files if part not in used]
-            notes.append(f"Of the splits that --data-split can name, {', '.join(said)}")
+            held, uses[own] = _read(name, splits, own, given, most), "is held out"
+    if list(splits.files) != ["train"]:
+        said = (f"{listed([part])} {uses.get(part, 'is not read')}" for part in splits.files)
+        notes.append(f"Of the splits that --data-split can name, {', '.join(said)}")
     if validation:
         other = held_out(validation, columns, subset if validation == name else None, max_examples, name)
         held, notes = other.validation, notes + other.notes
@@ -68,22 +62,15 @@ def load(
 def held_out(name: str, columns: str | None, subset: str | None, most: int | None, beside: str) -> Source:
     """Data for validation alone, from the split that is meant for that. `beside` is the command's DATA."""
     with naming(name):
-        splits = sources.find(name, subset)
+        splits = find(name, subset)
         own, notes = splits.named("val", "dev", "eval", "test", "") or "", splits.notes
-        if not (held := _read(beside, splits, own, column_roles.parse(columns or ""), most, notes)):
+        if not (held := _read(beside, splits, own, parse(columns or ""), most)):
             raise BadData("it has no examples")
     notes += [f"Of the splits of {name}, {listed([own])} is read"] * (len(splits.files) > 1)
     return Source([], held, notes, most)
 
 
-def _read(
-    name: str,
-    splits: sources.Splits,
-    split: str,
-    given: column_roles.Given,
-    most: int | None,
-    notes: list[str],
-) -> list[Record]:
+def _read(name: str, splits: Splits, split: str, given: Given, most: int | None) -> list[Record]:
     """The first `most` records of a split. The places in a file other than `name` have the file's name."""
     reader, found, paths = Reader(given, partly=most is not None), list[Record](), splits.files[split]
     size = sum(os.path.getsize(path) for path in paths if not splits.on_hub and suffix_of(path) not in ARROW)
@@ -101,13 +88,13 @@ def _read(
                 # Nobody can mend a row on the hub, so one that lacks a value is dropped.
                 more, remarks = records(table, given, lenient=splits.on_hub, file=file)
                 found += more
-                notes += remarks
+                splits.notes.extend(remarks)
         except BadData as error:
             raise BadData(f"{file}{error}") from None
         found += [Text(file.rstrip(", "), text, running=True) for text in taken if isinstance(text, str)]
         if len(found) == limit:
             part = f" of {listed([split])}" * (len(splits.files) > 1)
-            notes.append(f"No more than the first {limit:,} rows{part} are read")
+            splits.notes.append(f"No more than the first {limit:,} rows{part} are read")
             break
     return found
 

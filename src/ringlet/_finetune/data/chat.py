@@ -24,6 +24,7 @@ _THINKING = re.compile(r"<think>(\s*)\Z")
 _NOT_THINKING = re.compile(r"(</think>|<channel\|>)\s*\Z")
 # A word that starts with a slash may be a command to the template, such as /no_think.
 _WORD = re.compile(r"(?<![/\w])\w+")
+_TEMPLATED = "taken as they are, being in the chat template already"
 _PARTS = {"system": "the system message", "user": "the user's message", "tool": "the tool's result"}
 
 
@@ -56,14 +57,10 @@ class Renderer:
             return [self._raw("", record.text)] if record.text.strip() else [], []
         if not record.answers:
             return [], []
-        if len(record.messages) == 2 and not (
-            record.tools or record.messages[1].keys() - {"role", "content"}
-        ):
+        if len(record.messages) == 2 and not record.tools and len(record.messages[1]) == 2:
             prompt, completion = (message["content"] for message in record.messages)
-            if self._is_templated(prompt):
-                return [self._raw(prompt, completion)], [
-                    "taken as they are, being in the chat template already"
-                ]
+            if self.had_template and self._is_templated(prompt):
+                return [self._raw(prompt, completion)], [_TEMPLATED]
             if record.bare and not self.had_template:
                 return [self._raw(prompt, completion)], []
         faults = []
@@ -79,26 +76,25 @@ class Renderer:
         raise BadData(f"{record.place}: the model's chat template {faults[-1]}")
 
     def _is_templated(self, prompt: str) -> bool:
-        if not self.had_template:
-            return False
         special, cue = self._stopping.special, self._template.cue.strip()
         first = special.match(prompt)
         marked = first and first[0] in self._template.beginning and special.search(prompt, first.end())
         return bool(marked or (cue and prompt.rstrip().endswith(cue)))
 
     def _raw(self, prompt: str, completion: str) -> Passage:
-        stopping, template = self._stopping, self._template if self.had_template else None
-        closer, stripped = (
-            template and stopping.special.search(template.closing),
-            stopping.stripped(completion),
-        )
-        if template and closer and stripped.rstrip().endswith(closer[0]):
-            completion = stopping.ended(completion, template.closing, template.opening)
-        elif stripped == completion and template and prompt:
-            completion = stopping.ended(completion + template.closing, template.closing, template.opening)
+        stopping, closing = self._stopping, self._template.closing if self.had_template else ""
+        closer, stripped = stopping.special.search(closing), stopping.stripped(completion)
+        if closer and stripped.rstrip().endswith(closer[0]):
+            completion = self._ended(completion)
+        elif stripped == completion and self.had_template and prompt:
+            completion = self._ended(completion + closing)
         elif stripped == completion:
             completion += stopping.end
         return Passage(prompt + completion, [(len(prompt), len(prompt + completion))], False)
+
+    def _ended(self, answer: str, calls: bool = False) -> str:
+        opening = self._template.opening_of_result if calls else self._template.opening
+        return self._stopping.ended(answer, self._template.closing, opening)
 
     def _walk(self, chat: Conversation, window: int | None) -> list[Passage]:
         passages: list[Passage] = []
@@ -109,25 +105,16 @@ class Renderer:
             prompt = known + prompt[skip:]
             # Qwen3's template, for one, drops the reasoning of all answers but the last.
             continued = passages and prompt.startswith(before := self._in_history(passages[-1].text))
-            spans = (
-                [(begin, min(end, len(before))) for begin, end in passages.pop().spans] if continued else []
-            )
+            spans = [(at, min(end, len(before))) for at, end in passages.pop().spans] if continued else []
             passages.append(Passage(prompt + answer, [*spans, (len(prompt), len(prompt + answer))], True))
             if len(prompt) >= measure_at:
                 length = len(self._tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"])
                 if length > self._max_length:
                     break
                 measure_at = int(1.1 * len(prompt) * self._max_length / length)
-            if (
-                window
-                and continued
-                and len(passages) == 1
-                and index - start > window
-                and index < chat.answers[-1]
-            ):
-                start = max(
-                    (i for i in range(start, index) if chat.messages[i]["role"] == "user"), default=start
-                )
+            if window and continued and len(passages) == 1 and start + window < index < chat.answers[-1]:
+                asked = (i for i in range(start, index) if chat.messages[i]["role"] == "user")
+                start = max(asked, default=start)
                 known = self._in_history(passages[-1].text)
                 skip = len(self._in_history("".join(self._exchange(chat, start, index))))
         if start and (len(passages) > 1 or passages[0].text != "".join(self._exchange(chat, 0, index))):
@@ -140,27 +127,23 @@ class Renderer:
 
     @functools.cached_property
     def _closed_twice(self) -> str | None:
-        closing, opening = self._template.closing, self._template.opening
-        ending = self._stopping.ended(closing, closing, opening)
+        ending, opening = self._ended(self._template.closing), self._template.opening
         first = ending.removesuffix(self._stopping.end)
         once = not first.strip() or not opening.startswith(first) or opening.startswith(ending)
         return None if once or not self._merge_ends else ending
 
     def _exchange(self, chat: Conversation, start: int, index: int) -> tuple[str, str]:
         """The prompt for one answer, and the answer. Messages before `start` are left out. Raises `Unfit`."""
-        template, system = (
-            self._template,
-            [m for m in chat.messages[: min(start, 1)] if m["role"] == "system"],
-        )
+        system = [message for message in chat.messages[: min(start, 1)] if message["role"] == "system"]
         *before, message = system + [self._cleaned(m) for m in chat.messages[start : index + 1]]
-        prompt = template.render(chat, before, generate=True)
+        prompt = self._template.render(chat, before, generate=True)
         unseen = max((i + 1 for i, m in enumerate(before) if m["role"] == "assistant"), default=0)
         for said in [m for m in before[:unseen] if m["role"] == "system"] + before[unseen:]:
             if not _holds(prompt, said["content"]):
                 raise Unfit(f"leaves out {_PARTS[said['role']]}")
 
         thought, plain = reasoning_of(message)
-        text, opened = template.render(chat, [*before, message]), _THINKING.search(prompt)
+        text, opened = self._template.render(chat, [*before, message]), _THINKING.search(prompt)
         answer = text[len(prompt) :]
         if thought and _NOT_THINKING.search(prompt):
             raise Unfit("leaves out the reasoning, as its prompt turns thinking off")
@@ -170,8 +153,7 @@ class Renderer:
             raise Unfit("leaves out the answer's text" + " beside a tool call" * ("tool_calls" in message))
         for call in message.get("tool_calls", ()):
             _check_call(answer, **call["function"])
-        opening = template.opening_of_result if "tool_calls" in message else template.opening
-        return prompt, self._stopping.ended(answer, template.closing, opening)
+        return prompt, self._ended(answer, "tool_calls" in message)
 
     def _composed(self, chat: Conversation, before: list[Message], message: Message, prompt: str) -> str:
         """For a template such as R1's, whose finished turns do not start with its own prompt."""

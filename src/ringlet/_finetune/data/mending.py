@@ -57,9 +57,7 @@ def _short_ids(message: Message) -> Message:
 
     if "tool_calls" in message:
         return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
-    return (
-        message | {"tool_call_id": short(message["tool_call_id"])} if "tool_call_id" in message else message
-    )
+    return {name: short(value) if name == "tool_call_id" else value for name, value in message.items()}
 
 
 def _system_in_user_turn(chat: Conversation) -> Conversation:

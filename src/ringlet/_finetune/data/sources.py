@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _TITLE = re.compile(r"[^/]*[a-z][^a-z/.]+[a-z][^/]*\.(txt|text|md)\Z")
 _ABOUT = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json|dataset_dict\.json|state\.json|cache-.*\.arrow"
 )
+_HIDDEN = re.compile(r"(\A|/)(\.|__)")
 _CARD = re.compile(rb"\A---\s.*?^configs:", re.DOTALL | re.MULTILINE)
 
 
@@ -27,7 +29,8 @@ class Splits(NamedTuple):
     on_hub: bool = False
 
     def named(self, *beginnings: str) -> str | None:
-        return next((name for start in beginnings for name in self.files if name.startswith(start)), None)
+        names = sorted(self.files, key=lambda name: name not in beginnings)
+        return next((name for start in beginnings for name in names if name.startswith(start)), None)
 
 
 def find(source: str, subset: str | None) -> Splits:
@@ -46,12 +49,8 @@ def find(source: str, subset: str | None) -> Splits:
 
 def _by_names(folder: Path) -> Splits:
     """A file is in the split that its path names. If none is named for training, those with no name are."""
-    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    names = sorted(
-        str(path)
-        for path in paths
-        if not _ABOUT.fullmatch(path.name.lower()) and not any(p.startswith((".", "__")) for p in path.parts)
-    )
+    paths = (path for path in folder.rglob("*") if path.is_file() and not _ABOUT.fullmatch(path.name.lower()))
+    names = sorted(filterfalse(_HIDDEN.search, (str(path.relative_to(folder)) for path in paths)))
     usable = [name for name in names if suffix_of(name) in SUFFIXES]
     usable = [name for name in usable if suffix_of(name) not in TEXT] or usable
     files: dict[str, list[str]] = {}
@@ -78,6 +77,8 @@ def _by_card(source: str, subset: str | None, on_hub: bool) -> Splits:
         what = "there is no such file, and the hub's data set" if on_hub else "it"
         raise BadData(f"{what} cannot be loaded: {error.__cause__ or error}") from None
     files = {str(split): list(paths) for split, paths in builder.config.data_files.items()}
+    if on_hub and (foreign := [p for paths in files.values() for p in paths if not p.startswith("hf://")]):
+        raise BadData(f"its card names files that are not on the hub: {listed(foreign)}")
     others = [name for name in builder.builder_configs if name != builder.config.name]
     note = f"The subset is {listed([builder.config.name])}. --subset takes another: {listed(others)}"
     return Splits(files, [note] * bool(others and not subset), on_hub)

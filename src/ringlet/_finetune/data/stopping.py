@@ -25,15 +25,15 @@ class Stopping:
         known = [tokenizer.eos_token_id, *configured]
         # What the result must stop on, which grows as answers are ended.
         self.ids = {token for token in known if token is not None and 0 <= token < len(tokenizer)}
-        self._stops = [self._name(token) for token in known if token in self.ids and learnable(token)]
-        if not self._stops:
+        if not (stops := [token for token in known if token in self.ids and learnable(token)]):
             spare = [tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids]
             # If no token seems to have been trained, then the weights tell nothing about it.
             choices = [*(token for token in spare if token is not None and learnable(token)), *self.ids]
             if not choices:
                 raise BadData("the model's tokenizer has no special token to end an answer with")
-            self._stops.append(self._name(choices[0]))
-            self.ids.add(choices[0])
+            stops = choices[:1]
+        self.ids.update(stops)
+        self._stops: tuple[str, ...] = tuple(tokenizer.convert_ids_to_tokens(stops))
         self.end, self.notes = self._stops[0], set[str]()
         if (old := tokenizer.eos_token) != self.end:
             self.notes.add(f"The result's end token is {self.end}, as the model never learnt {old}")
@@ -42,13 +42,13 @@ class Stopping:
             self.notes.add(f"To stop on {self.end}, `generate` needs the result's generation_config.json")
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, [*added, self.end])))
-        stops = "|".join(map(re.escape, self._stops))
-        self._through_stop = re.compile(rf".*(?:{stops})\s*", re.DOTALL)
-        self._last_stops = re.compile(rf"(?:(?:{stops})\s*)+\Z")
+        any_stop = "|".join(map(re.escape, self._stops))
+        self._through_stop = re.compile(rf".*(?:{any_stop})\s*", re.DOTALL)
+        self._last_stops = re.compile(rf"(?:(?:{any_stop})\s*)+\Z")
 
     def stripped(self, text: str) -> str:
         """Without the stop tokens at its end."""
-        return self._last_stops.sub("", text) if text.rstrip().endswith(tuple(self._stops)) else text
+        return self._last_stops.sub("", text) if text.rstrip().endswith(self._stops) else text
 
     def ended(self, answer: str, closing: str = "", opening: str = "") -> str:
         """An answer as the template wrote it, made to end in a stop token.
@@ -67,11 +67,7 @@ class Stopping:
         if opener and self._can_learn(opener[0]):
             self.ids.add(self._tokenizer.convert_tokens_to_ids(opener[0]))
             answer += opening[: opening.index(opener[0])] + opener[0]
-        return answer if answer.endswith(tuple(self._stops)) else answer + self.end
+        return answer if answer.endswith(self._stops) else answer + self.end
 
     def _can_learn(self, name: str) -> bool:
         return name in self._stops or self._learnable(self._tokenizer.convert_tokens_to_ids(name))
-
-    def _name(self, token: int) -> str:
-        name: str = self._tokenizer.convert_ids_to_tokens(token)
-        return name

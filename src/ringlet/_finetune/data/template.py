@@ -79,11 +79,8 @@ class Template:
     def _spelt(self, message: Message) -> Message:
         if thought := message.get("reasoning_content"):  # Each template knows one of these names.
             message = message | {"reasoning": thought, "thinking": thought}
-        return (
-            message | {"content": [{"type": "text", "text": message["content"]}]}
-            if self._in_parts
-            else message
-        )
+        parts = [{"type": "text", "text": message["content"]}]
+        return message | {"content": parts} if self._in_parts else message
 
     def _try(self, messages: list[Message], generate: bool = False, chat: Conversation = _NO_CHAT) -> str:
         with contextlib.suppress(Unfit):
