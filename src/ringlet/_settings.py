@@ -34,6 +34,8 @@ class Settings:
     on_quorum_loss: str = "wait"
     trust_refusals: bool = True
     primary: bool = False
+    # No keyword: the machine that starts a fine-tune is the primary unless another asks to be.
+    stand_in: bool = False
 
     @classmethod
     def resolve(cls, defaults: Mapping[str, Any] | None = None, /, **arguments: Any) -> "Settings":
@@ -56,7 +58,8 @@ class Settings:
     def terms(self) -> Terms:
         least = self.size or 2
         fork = self.on_quorum_loss == "fork"
-        return Terms(self.elastic, self.size, least, self.min_size, fork, self.encrypt, primary=self.primary)
+        roles = None, self.primary, self.stand_in
+        return Terms(self.elastic, self.size, least, self.min_size, fork, self.encrypt, *roles)
 
 
 def _from_text(variable: str, text: str, check: object) -> object:

@@ -57,9 +57,8 @@ class World:
             node.dial_all()
         while any(not set(names) - {node.id} <= node.links.keys() for node in nodes):
             self.clock.step()
-        primary = (
-            names[0] if nodes[0].program.job.terms.primary and nodes[0].program.job.terms.elastic else ""
-        )
+        first = nodes[0].program.job.terms
+        primary = names[0] if (first.primary or first.stand_in) and first.elastic else ""
         for node in nodes:
             node.program.held, node.program.held_in_step = False, True
             node.program.replica.weights = group

@@ -110,6 +110,6 @@ class Candidacy:
     def _say_ready(self, offer: Offer) -> None:
         reach = self._context.liveness.connected()
         members = [peer for peer, status in self._context.statuses.items() if status.group == offer.group]
-        self._context.send(
-            members, Ready(offer.group, offer.done, reach, self._terms.encrypt, self._terms.primary)
-        )
+        terms = self._terms
+        ready = Ready(offer.group, offer.done, reach, terms.encrypt, terms.primary, terms.stand_in)
+        self._context.send(members, ready)

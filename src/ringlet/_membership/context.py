@@ -22,6 +22,8 @@ class Context:
         # The peers whose process ended with its link whole, so that all they said has arrived. Each has the
         # last status on that link.
         self.heard_out: dict[str, Status] = {}
+        # The program's steps depend on the job alone, so a second group at worst repeats them.
+        self.repeatable = False
         self.actions: list[Action] = []
         # Messages to this node itself, which the core handles before it returns.
         self.inbox: deque[tuple[str, Message]] = deque()

@@ -172,6 +172,10 @@ class Driver(ABC):
         """Name the shape of the state that this node can give and take, or none. Does not wait."""
         self.post(setattr, self._core, "schema", schema)
 
+    def set_repeatable(self, repeatable: bool) -> None:
+        """Say whether the program's steps come out the same in any group. Does not wait."""
+        self.post(setattr, self._core.context, "repeatable", repeatable)
+
     def take_offer(self) -> tuple[str, Offer] | None:
         """The latest offer of a group's state, and its donor. What was loaded before stops counting."""
         return self.call(lambda: self._core.candidacy.take_offer() if self._core.candidacy else None)

@@ -129,7 +129,8 @@ class Founding:
         limit = MAX_MEMBERS if self._terms.elastic else self._terms.size or MAX_MEMBERS
         chosen = [me]
         ranks = {self._terms.rank}
-        for peer in sorted(seekers.keys() - {me}, key=lambda peer: (not seekers[peer].primary, peer)):
+        places = {peer: (not terms.primary, not terms.stand_in, peer) for peer, terms in seekers.items()}
+        for peer in sorted(seekers.keys() - {me}, key=places.__getitem__):
             rank = seekers[peer].rank
             if len(chosen) == limit or (rank is not None and rank in ranks):
                 continue
@@ -141,7 +142,7 @@ class Founding:
             ranks.add(rank)
         if len(chosen) < max(seekers[member].least for member in chosen):
             return ()
-        return tuple(sorted(chosen, key=lambda m: (seekers[m].rank or 0, not seekers[m].primary, m)))
+        return tuple(sorted(chosen, key=lambda m: (seekers[m].rank or 0, places[m])))
 
     def _announce(self, terms: list[Terms]) -> None:
         """`terms` are those of the invited, in their order."""
@@ -149,7 +150,7 @@ class Founding:
         if not self._terms.elastic and any(status.group for status in context.statuses.values()):
             context.actions.append(Warn("a group of this name is already full, so a second one has formed"))
         self.pledge = (context.me, self.group)
-        primary = self.invited[0] if self._terms.elastic and terms[0].primary else ""
+        primary = self.invited[0] if self._terms.elastic and (terms[0].primary or terms[0].stand_in) else ""
         view = View.first(self.group, self.invited, any(each.encrypt for each in terms), primary)
         context.send(self.invited, Decided(view))
 

@@ -300,12 +300,14 @@ class Membership:
             yielding=self.yielding,
             encrypt=self.terms.encrypt,
             bad=tuple(sorted(excused.union(self._strikes.bad()))) if self.terms.elastic else (),
+            primary=self.terms.primary,
+            stand_in=self.terms.stand_in,
         )
 
     def may_propose(self) -> bool:
         excused = self.excused()
         return self._links_settled(excused) and (
-            self.terms.fork or self.is_quorum(set(self.view.members) - excused)
+            self._may_fork(excused) or self.is_quorum(set(self.view.members) - excused)
         )
 
     def propose(self, reports: dict[str, Report]) -> View:
@@ -324,7 +326,7 @@ class Membership:
         )
 
     def fork(self, reports: dict[str, Report]) -> View | None:
-        if not self.terms.fork:
+        if not self._may_fork(self.excused()):
             return None
         self.ready.clear()  # They are pledged to the old group id.
         return replace(self.propose(reports), group=self._context.new_group_id(), parent=self.view.group)
@@ -375,6 +377,11 @@ class Membership:
         members = self.view.members
         return is_quorum(members, set(members) - excused, self._gone_for_a_tie(), self.view.primary)
 
+    def _may_fork(self, excused: set[str]) -> bool:
+        """Where steps can be repeated, the primary's side goes on, and so does one that outlives the rest."""
+        has_primary = self.view.primary in set(self.view.members) - excused
+        return self.terms.fork or (self._context.repeatable and (has_primary or excused <= self.gone()))
+
     def _gone_for_a_tie(self) -> set[str]:
         """A dead primary counts only if it cannot have gone on unheard, and left a group that trains."""
         view, last = self.view, self._context.heard_out.get(self.view.primary)
@@ -412,8 +419,9 @@ class Membership:
                 self._warned.pop(peer, None)
             elif peer not in self._warned or (self._warned[peer] and liveness.silent(peer)):
                 self._warned[peer] = liveness.up(peer)
-                evictable = liveness.suspected(peer) and self._has_quorum_without(self.excused())
-                if not (self.terms.elastic and evictable):
+                excused = self.excused()
+                goes_on = self._has_quorum_without(excused) or self._may_fork(excused)
+                if not (self.terms.elastic and liveness.suspected(peer) and goes_on):
                     text = f"{self._context.name(peer)} {liveness.trouble(peer)}"
                     text = f"{text}; waiting for up to {liveness.stall:g} s{self._about_a_tie(peer)}"
                     self._context.actions.append(Warn(text))
@@ -452,7 +460,7 @@ class Membership:
         liveness, excused = self._context.liveness, self.excused()
         awaited = [peer for peer in excused - self.gone() if liveness.quiet_for(peer) < liveness.stall]
         awaited += filter(liveness.may_be_asleep, excused)
-        hopeless = not (awaited or self.terms.fork or self._has_quorum_without(excused))
+        hopeless = not (awaited or self._may_fork(excused) or self._has_quorum_without(excused))
         # After a sleep, the group may live on in newer members that discovery has yet to find.
         give_up_at = self._context.now + min(REDIAL_TIME, liveness.silence)
         self._give_up_at = min(self._give_up_at, give_up_at) if hopeless else math.inf

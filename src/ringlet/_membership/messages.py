@@ -79,6 +79,7 @@ class Ready(GroupMessage, frozen=True, tag=8):
     reach: tuple[str, ...]
     encrypt: bool
     primary: bool = False
+    stand_in: bool = False
 
 
 class Loading(GroupMessage, frozen=True, tag=20):
@@ -140,6 +141,9 @@ class Report(Packed, frozen=True):
     encrypt: bool = True
     # The members that it cannot exchange data with.
     bad: Members = ()
+    # As in its terms.
+    primary: bool = False
+    stand_in: bool = False
 
 
 class Promise(EpochMessage, frozen=True, tag=16):

@@ -37,8 +37,8 @@ def next_view(
     release = parked and len(kept) + len(joiners) >= terms.min_size
     if not release:
         joiners = {}
-    primary = view.primary if view.primary in kept else next((m for m in joiners if joiners[m].primary), "")
     everyone: dict[str, Report | Ready] = {**kept, **joiners}
+    primary = _primary(view, everyone) if terms.elastic else ""
     parts = dict(sorted(everyone.items(), key=lambda part: part[0] != primary))
     members = tuple(parts)
     ring = arrange([member for member in view.ring if member in kept] + list(joiners))
@@ -56,6 +56,12 @@ def next_view(
         # While someone needs a repair, failing the next operation would put it two behind.
         mismatch=_mismatch(kept) if level else {},
     )
+
+
+def _primary(view: View, parts: Mapping[str, Report | Ready]) -> str:
+    """One that asks for the role takes it from a stand-in. Otherwise it stays where it is."""
+    claims = {m: (part.primary, m == view.primary, part.stand_in) for m, part in parts.items()}
+    return max((member for member in claims if any(claims[member])), key=claims.__getitem__, default="")
 
 
 def _drop_leavers(kept: dict[str, Report], removed: dict[str, Removal]) -> None:
@@ -106,7 +112,9 @@ def _joiners(view: View, kept: Mapping[str, Report], ready: Mapping[str, Ready])
     joiners: dict[str, Ready] = {}
     for candidate, claim in sorted(ready.items()):
         fits = candidate not in view.members and len(kept) + len(joiners) < MAX_MEMBERS
-        has_primary = view.primary in kept or any(other.primary for other in joiners.values())
+        has_primary = any(other.primary for other in kept.values()) or any(
+            j.primary for j in joiners.values()
+        )
         fits = fits and not (claim.primary and has_primary)
         # Of two candidates, the one that was ready first may have had no link to the other yet.
         linked = all(other in claim.reach or candidate in joiners[other].reach for other in joiners)

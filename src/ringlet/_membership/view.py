@@ -29,6 +29,8 @@ class Terms(Packed, frozen=True):
     # Set only where the user lists the nodes.
     rank: Count | None = None
     primary: bool = False
+    # It is the primary while no member asks for that. Several may offer to stand in.
+    stand_in: bool = False
 
     def conflict(self, other: "Terms") -> str:
         """Why a process on `other` terms cannot share a group with this one, or nothing if it can."""
