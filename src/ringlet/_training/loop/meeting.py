@@ -7,6 +7,7 @@ import logging
 
 from ringlet._errors import MismatchError
 from ringlet._text import printable
+from ringlet._training.loop import resuming
 from ringlet._training.loop.agreement import Agreement
 from ringlet._training.loop.phases import Phase
 from ringlet._training.loop.ports import Checkpoint, LoopProgress, Peers, Replica
@@ -28,29 +29,13 @@ class Standing(Packed, frozen=True):
 def choose(standings: dict[str, Standing]) -> tuple[str, Checkpoint | None]:
     """The member to go on from, with its checkpoint unless that is its state in memory."""
     furthest = max(standings, key=lambda member: _rank(standings[member].progress))
-    held = standings[furthest].progress
-    saved = {
-        member: standing.checkpoint
-        for member, standing in standings.items()
-        if standing.checkpoint and (not held.run or _continues(standing.checkpoint, held))
-    }
-    if not saved:
-        return furthest, None
-    source = max(saved, key=lambda member: (saved[member].finite, saved[member].progress.step))
-    return source, saved[source]
+    saved = {member: standing.checkpoint for member, standing in standings.items() if standing.checkpoint}
+    source = resuming.latest(saved, standings[furthest].progress)
+    return (source, saved[source]) if source else (furthest, None)
 
 
 def _rank(progress: LoopProgress) -> tuple[bool, int]:
     return bool(progress.run), progress.step
-
-
-def _continues(checkpoint: Checkpoint, held: LoopProgress) -> bool:
-    """Checkpoints of format 1 do not name their run."""
-    return checkpoint.finite and checkpoint.progress.step > held.step and _is_of_run(checkpoint, held.run)
-
-
-def _is_of_run(checkpoint: Checkpoint, run: str) -> bool:
-    return checkpoint.progress.run in ("", run)
 
 
 class Meetings:
@@ -131,8 +116,7 @@ class Meetings:
 
     def _announce(self, source: str, checkpoint: Checkpoint, standings: dict[str, Standing]) -> None:
         step, held = checkpoint.progress.step, max(each.progress.step for each in standings.values())
-        action = f"going forward from step {held} to" if 0 < held < step else "resuming at"
-        notes = [f"{action} step {step}, from {printable(checkpoint.path, 500)} on {self._node.name(source)}"]
+        notes = []
         if overridden := self._replica.overridden():
             notes.append(f"It overrides this program's settings: {'; '.join(overridden)}")
         if not checkpoint.finite:
@@ -141,13 +125,15 @@ class Meetings:
             notes.append(
                 f"No step of the {self._count} is left. To start afresh, give checkpoint= another directory"
             )
-        log.warning("%s", ". ".join(notes))
+        resuming.announce(step, held, checkpoint.path, self._node.name(source), notes)
 
     def _tell_of_unused_checkpoint(self) -> None:
         saved, progress = self._checkpoint, self._replica.progress
         if self._refusal:
             log.warning("this process goes on at the group's step %d, as it %s", progress.step, self._refusal)
-        if saved is None or not (saved.progress.step > progress.step or not _is_of_run(saved, progress.run)):
+        if saved is None or (
+            saved.progress.step <= progress.step and resuming.is_of_run(saved, progress.run)
+        ):
             return
         why = "is of a run that began with another state" if saved.finite else "holds NaN or infinities"
         log.warning(
