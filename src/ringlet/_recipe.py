@@ -70,7 +70,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         int, Meta(ge=1, le=65_536), Option(Role.IDENTITY, "Examples in a step, over all machines. [16]", "N")
     ] = 16
     lr: Annotated[
-        Positive, Option(Role.IDENTITY, f"Learning rate. [{LORA_LR:g}, or {FULL_LR:g} with --full]", "RATE")
+        Positive, Option(Role.ADJUSTABLE, f"Learning rate. [{LORA_LR:g}, or {FULL_LR:g} with --full]", "RATE")
     ] = LORA_LR
     weight_decay: Annotated[Amount, Option(Role.ADJUSTABLE)] = 0.0
     max_grad_norm: Annotated[Amount | None, Option(Role.ADJUSTABLE)] = 1.0

@@ -148,7 +148,7 @@ def test_the_same_command_resumes_after_ctrl_c_and_no_other_touches_the_folder(i
     others = {
         "the model": [tiny.save_model(tmp_path / "other", seed=1), inputs[1], *options],
         "the data": [inputs[0], tiny.save_chats(tmp_path / "other.jsonl", seed=1), *options],
-        "--lr (0.002 there, 0.1 here)": [*inputs, *options, "--lr", "0.1"],
+        "--seed (3 there, 4 here)": [*inputs, *options, "--seed", "4"],
     }
     for difference, arguments in others.items():
         result = here(*arguments)
@@ -156,7 +156,7 @@ def test_the_same_command_resumes_after_ctrl_c_and_no_other_touches_the_folder(i
     assert contents(output) == saved
 
     earlier, later = losses(process.stdout), losses(here(*inputs, *options).stdout)
-    assert 3 <= min(later) - 1 <= max(earlier) + 1
+    assert min(later) == max(earlier) + 1
     expected = plain_losses(*inputs, output, steps)
     assert later == pytest.approx({step: expected[step] for step in range(min(later), steps + 1)}, abs=1e-4)
     assert json.loads((output / "run.json").read_text())["answer_before"] is not None

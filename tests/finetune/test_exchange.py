@@ -62,7 +62,7 @@ def machine(tmp_path, monkeypatch):
             monkeypatch.setenv("RINGLET_HOME", str(home := tmp_path / f"home-{id(self)}"))
             self.home, settings = home, Settings.resolve(elastic=True, interface="127.0.0.1", **settings)
             self.engine = stack.enter_context(contextlib.closing(Engine(settings, NodeOptions())))
-            self.exchange = Exchange(self.engine, Notice())
+            self.exchange = Exchange(self.engine, Notice(starter=folder is not None))
             if job:
                 self.weights = JobWeights(job, open_store(job, folder), self.exchange, QUIET)
                 self.exchange.share(job, self.weights.store)

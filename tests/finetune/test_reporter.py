@@ -55,7 +55,7 @@ def test_holdups_replace_the_forecast_and_warnings_and_losses_stay_above_the_bar
         _cli._HANDLER.emit(logging.makeLogRecord({"msg": "laptop has died"}))
         cause[0] = ""
         wait_until(lambda: lines()[-1].endswith("54 s left"))
-        shown.done(40, "my runs/out", False)
+        shown.done(40, "my runs/out", False, None)
     wait_until(lambda: "To try it, run: ringlet chat 'my runs/out'" in lines())
     assert lines()[:3] == [
         "step 2/40: loss 1.5000 (mean of 2)",

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import shutil
+import signal
+import threading
 from pathlib import Path
 
 import msgspec
 import pytest
 
-from lab import needs_module
+from lab import needs_module, wait_until
 
 needs_module("torch", "safetensors")
 
@@ -77,6 +79,44 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
     if damage == "missing":
         file.unlink()
     assert resumed(tmp_path, 6) == 2
+
+
+def test_other_data_is_refused_and_another_rate_is_announced(tmp_path, caplog):
+    resumed(tmp_path, 2)
+    other = alone(checkpoint=tmp_path, batches=lambda index: modules.batches(index + 1))
+    with pytest.raises(ringlet.MismatchError, match="differs in batches"), other:
+        pass
+    with alone(checkpoint=tmp_path, lr=0.5) as pipe:
+        assert [report.step for report in pipe.train(3)] == [3]
+    assert (
+        f"resuming at step 2, from {tmp_path}" in caplog.text and "lr (0.0015 there, 0.5 here)" in caplog.text
+    )
+
+
+def test_a_diverged_run_goes_on_with_the_lower_rate_that_its_error_advises(tmp_path):
+    settings = {"checkpoint": tmp_path, "batches": fixed_batches}
+    with pytest.raises(ringlet.RingletError, match="Lower the"), alone(exact(), lr=1e38, **settings) as pipe:
+        list(pipe.train(20))
+    assert pipe.step
+    with alone(exact(), lr=1e-3, **settings) as pipe, alone(exact(), lr=1e-3, batches=fixed_batches) as fresh:
+        assert [each.loss for each in pipe.train(4)][-1] == [each.loss for each in fresh.train(4)][-1]
+
+
+def test_a_second_ctrl_c_leaves_at_once_and_says_what_it_costs(tmp_path, caplog):
+    def batches(index):
+        for _ in range(2 * (index == 3)):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            wait_until(lambda: "A second Ctrl-C leaves at once" in caplog.text)
+        wait_until(lambda: index != 3 or pipe._run._host.peers.runner().stopped)
+        return modules.batches(index)
+
+    with (
+        pytest.raises(KeyboardInterrupt),
+        alone(checkpoint=tmp_path, batches=batches, checkpoint_every=9) as pipe,
+    ):
+        list(pipe.train(9))
+    assert "left without handing over: the steps since the last copy (3)" in caplog.text
+    assert resumed(tmp_path, 5) == 3
 
 
 def test_a_folder_of_another_model_or_a_later_format_is_refused_and_left_alone(tmp_path):

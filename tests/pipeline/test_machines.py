@@ -223,6 +223,23 @@ def test_a_machine_with_other_settings_is_refused_and_a_fixed_group_reports_a_lo
     assert sorted(str(outcome).partition(":")[0] for outcome in outcomes) == ["None", "PeerLost", "PeerLost"]
 
 
+def test_ctrl_c_at_any_moment_hands_the_step_over_and_the_one_folder_loses_none(machines, tmp_path):
+    work = job("mixed", 10_000, 2, checkpoint_every=10_000)
+    machines.start(0, work, checkpoint=tmp_path)
+    machines.start(1, work)
+    for number, step in (1, 5), (0, 40):
+        machines.await_step(number, step)
+        machines.signal(number, signal.SIGINT)
+        assert machines.end(number).startswith(("Stopped", "KeyboardInterrupt"))
+    made = max([40, *machines.processes[0].drain("step")])
+    assert "going back" not in machines.log(0)
+    (alone,) = machines.run(job("mixed", made + 3, 1), [{"checkpoint": tmp_path}])
+    assert alone["started"] >= made
+    assert alone["losses"][:45] == pytest.approx(
+        modules.plain_loop(modules.mixed(), made + 3)[0][:45], abs=1e-3
+    )
+
+
 def test_modules_keep_their_running_statistics_through_a_kill(machines):
     outcomes = machines.run(job("mixed", 8, kills=[(3, 1)], sizes=[(5, 2)]))
     outcomes.remove(None)

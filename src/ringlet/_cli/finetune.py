@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -58,6 +59,7 @@ def _recipe_options(callback: Callback) -> Callback:
 @click.argument("model", required=False)
 @click.argument("data", required=False)
 @click.option("--join", "joining", is_flag=True, help="Take the job from another machine.")
+@click.option("--stay", is_flag=True, help="With --join: help with one job after another.")
 @click.option(
     "--output", type=click.Path(path_type=Path), metavar="DIR", help="For the result and checkpoints."
 )
@@ -72,6 +74,7 @@ def finetune(
     model: str | None,
     data: str | None,
     joining: bool,
+    stay: bool,
     output: Path | None,
     full: bool,
     dry_run: bool,
@@ -85,7 +88,7 @@ def finetune(
 
     MODEL is a name on the Hugging Face hub, or a folder. DATA is a JSON Lines, JSON, CSV, Parquet or text
     file, or a name on the hub. One machine gives both, and the others get everything from it. The job
-    outlives any machine, and the same command resumes it.
+    outlives any machine. Ctrl-C on the first one stops it, and the same command resumes it.
 
     \b
         ringlet finetune Qwen/Qwen3-8B chats.jsonl --output out --size 3
@@ -94,12 +97,14 @@ def finetune(
     given = {name: checked(name, value, flag(name)) for name, value in options.items() if value is not None}
     switches = {name: True for name, on in (("full", full), ("dry_run", dry_run)) if on}
     asked = _request(model, data, joining, given | switches)
-    lines = sys.stdout
+    if stay and (output or not joining):
+        raise click.UsageError("--stay helps with one job after another, so it needs --join and no --output.")
+    lines, resources = sys.stdout, Resources(device, memory)
 
     def emit(event: Event) -> None:
         click.echo(json.dumps(event), file=lines)
 
-    # Being told to end is like Ctrl-C: save, and let the others know.
+    # Until the job handles signals itself.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with (
@@ -107,13 +112,21 @@ def finetune(
             contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext(),
             Reporter(Console(), emit if as_json else None) as reporter,
         ):
-            take_part(asked, output and output.expanduser(), Resources(device, memory), settings, reporter)
+            take_part(asked, output and output.expanduser(), resources, settings, reporter, stay)
     finally:
         signal.signal(signal.SIGTERM, previous)
+    if stay:  # Only a new process gives back all memory, the device's too.
+        sys.stdout.flush()
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "ringlet", *sys.argv[1:]])
 
 
 def take_part(
-    asked: Request | None, output: Path | None, resources: Resources, settings: Keywords, reporter: Reporter
+    asked: Request | None,
+    output: Path | None,
+    resources: Resources,
+    settings: Keywords,
+    reporter: Reporter,
+    stay: bool = False,
 ) -> None:
     """A fault in the data is reported before the seconds that it takes to import torch."""
     check_installed()
@@ -127,7 +140,7 @@ def take_part(
     if start and start[0].dry_run:
         dry_run.dry_run(*start, resources, reporter)
     else:
-        member.take_part(start, output, resources, settings, reporter)
+        member.Member(start, output, resources, settings, reporter, stay).take_part()
 
 
 def check_installed() -> None:

@@ -1,6 +1,7 @@
 """Asks every node for its report, and puts the reports together into jobs, for `ringlet status`."""
 
 import asyncio
+import contextlib
 from typing import Self
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from ringlet._network.security.cluster_key import ClusterKey
 from ringlet._network.security.tls import WrongKey
 from ringlet._network.transport.node_info import WrongVersion, tag_of
 from ringlet._settings import Settings
+from ringlet._telemetry import queries
 from ringlet._telemetry.report import Event, Load, Report
 from ringlet._telemetry.stats import Metrics
 
@@ -125,6 +127,19 @@ class StatusCollector:
         if directory.discovery and directory.discovery.problem:
             notes.append(f"{directory.discovery.problem.rstrip('.')}.")
         return ClusterStatus(jobs, list(dict.fromkeys(notes)))
+
+    async def stop(self, members: list[str]) -> set[str]:
+        """Ask members that `collect` has listed to stop their job. Returns those that will."""
+
+        async def ask(member: str) -> bool:
+            with contextlib.suppress(OSError):
+                if node := self._directory.nodes.get(tag_of(member)):
+                    with contextlib.closing(await self._directory.open(node)) as connection:
+                        return await queries.ask(connection, queries.Stop(), bool)
+            return False
+
+        answers = await asyncio.gather(*map(ask, members))
+        return {member for member, will in zip(members, answers, strict=True) if will}
 
 
 def _jobs(answers: Answers, nodes: list[KnownNode]) -> list[JobStatus]:

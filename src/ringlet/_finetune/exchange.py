@@ -26,10 +26,8 @@ KEY = "finetune"
 class Notice(Packed, frozen=True):
     """What a machine says of itself, beside the list of what it holds."""
 
-    # It will have a job once it has read its data and model.
-    preparing: bool = False
-    # It has a folder for the result.
-    keeps_result: bool = False
+    # It was given the job, and offers it once it has read its data and model.
+    starter: bool = False
     # It can get tensors from the hub, so it needs no spare copies.
     reaches_hub: bool = False
     # Why it no longer has weights that it had.

@@ -31,6 +31,8 @@ class Description(Packed, frozen=True):
     stop: list[Count]
     # The settings that the user chose.
     given: list[str]
+    # Names the run in the starter's output folder, if it has one.
+    run: str = ""
 
 
 @dataclass(frozen=True)

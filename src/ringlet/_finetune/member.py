@@ -2,14 +2,22 @@
 
 import contextlib
 import logging
+import math
 import shlex
+import time
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
+from ringlet._errors import RingletError
 from ringlet._finetune import data
 from ringlet._finetune.exchange import Exchange, Notice
-from ringlet._finetune.meeting import find_group, receive_job
+from ringlet._finetune.interrupts import Interrupts
+from ringlet._finetune.kept import kept_checkpoints
+from ringlet._finetune.meeting import Dropped, dropping_without, find_group, receive_job
 from ringlet._finetune.output import FolderInUse, Output
 from ringlet._finetune.preparation import prepare
 from ringlet._finetune.reporter import Reporter
@@ -20,8 +28,11 @@ from ringlet._group.engine import Engine
 from ringlet._membership.view import Terms
 from ringlet._models import files
 from ringlet._node.node import NodeOptions
+from ringlet._pipeline.brake import Brake
+from ringlet._pipeline.progress import Stopped
 from ringlet._recipe import Resources
 from ringlet._settings import Settings
+from ringlet._text import printable
 from ringlet._training.loop.fingerprint import leave_out_program
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.hf import self_check
@@ -31,44 +42,92 @@ log = logging.getLogger("ringlet")
 NAME = "finetune"
 # The default for the first meeting, which waits for a person to walk to the other machines.
 MEETING_TIMEOUT = 600.0
+# After a job that failed here, so that this machine does not keep interrupting the others with it.
+PAUSE_AFTER_ERROR = 15.0
 
 
-def take_part(
-    start: tuple[Request, data.Source] | None,
-    folder: Path | None,
-    resources: Resources,
-    keywords: Mapping[str, Any],
-    reporter: Reporter,
-) -> None:
-    """Start a job, or with None take that of another machine. `keywords` are those of `join`."""
-    given = Settings.resolve({"name": NAME, "timeout": MEETING_TIMEOUT, "elastic": True}, **keywords)
-    settings = Settings.resolve({"name": NAME, "elastic": given.size != 1}, **keywords)
-    if start is None and settings.size == 1:
-        raise ValueError(
-            "A size of 1 trains alone, so there is no job to join. Leave out --size or RINGLET_SIZE."
-        )
-    devices.choose(resources.device)  # A wrong one is refused before the others count on this machine.
-    leave_out_program()  # The machines' options differ, and they compare their jobs instead.
-    alone = settings.size == 1 and not settings.elastic
+@dataclass
+class Member:
+    """It handles signals, so it is for the main thread."""
 
-    with contextlib.ExitStack() as stack:
-        output = _open_output(folder, stack, joining=start is None)
+    #: None takes the job of another machine.
+    start: tuple[Request, data.Source] | None
+    folder: Path | None
+    resources: Resources
+    #: Those of `join`.
+    keywords: Mapping[str, Any]
+    reporter: Reporter
+    #: A helper waits for a job without limit, and an error in one does not end it.
+    stays: bool = False
+
+    def take_part(self) -> None:
+        """In one job. Raises `KeyboardInterrupt` if the user ends it here, or its own job is stopped."""
+        self._has_job, self._interrupts = False, Interrupts(starter=self.start is not None)
+        devices.choose(self.resources.device)  # A wrong one is refused before others count on this machine.
+        leave_out_program()  # The machines' options differ, and they compare their jobs instead.
+        try:
+            with self._interrupts.handling():
+                while not self._see_a_job_through():
+                    self._interrupts.brake = None
+        except Stopped:
+            if self.start:
+                raise
+            self.reporter.say("This machine has left the job." if self._pressed else "The job was stopped.")
+        except (RingletError, ValueError) as error:
+            if not (self.stays and self._has_job):
+                raise
+            log.error("%s", printable(str(error), 2000))
+            time.sleep(PAUSE_AFTER_ERROR * (not self._pressed))
+        if self._pressed and not self.start:
+            raise KeyboardInterrupt
+
+    @property
+    def _pressed(self) -> bool:
+        return bool(self._interrupts.brake and self._interrupts.brake.pressed)
+
+    def _see_a_job_through(self) -> bool:
+        try:
+            with contextlib.ExitStack() as stack:
+                self._meet(stack).run(self.resources)
+        except Dropped as reason:
+            self.reporter.say(str(reason))
+            return False
+        return True
+
+    def _meet(self, stack: contextlib.ExitStack) -> Training:
+        start, keywords, reporter, interrupts = self.start, self.keywords, self.reporter, self._interrupts
+        defaults = {"name": NAME, "timeout": MEETING_TIMEOUT, "elastic": True, "primary": True}
+        given = Settings.resolve(defaults, **keywords)
+        defaults = {"name": NAME, "elastic": given.size != 1, "stand_in": bool(start) and given.primary}
+        settings = Settings.resolve(defaults, **keywords)
+        if start is None and settings.size == 1:
+            raise ValueError(
+                "A size of 1 trains alone, so there is no job to join. Leave out --size or RINGLET_SIZE."
+            )
+        alone = settings.size == 1 and not settings.elastic
+
+        output = _open_output(self.folder, stack) if self.folder else None
         engine = Engine(settings, NodeOptions(offline=alone))
         stack.callback(engine.close, hurry=True)
-        reporter.watch(engine.monitor.holdup)
-        exchange = Exchange(engine, Notice(preparing=start is not None, keeps_result=output is not None))
+        engine.node.set_repeatable(True)
+        exchange = Exchange(engine, Notice(starter=start is not None))
         if start:
+            engine.monitor.stop_with(interrupts.throw)
             job, origin = prepare(*start, settings.terms(), reporter, output.earlier if output else None)
+            job = replace(job, description=structs.replace(job.description, run=output.run if output else ""))
         else:
             reporter.say("Looking for a job...")
-            (job, giver), origin = receive_job(exchange, given.timeout), None
-            reporter.say(f"Got the job from {giver}.")
+            (job, giver), origin = receive_job(exchange, math.inf if self.stays else given.timeout), None
+            self._has_job = True
+            reporter.say(f"Got the job from {engine.node.name(giver)}.")
+            stack.enter_context(dropping_without(giver, engine.node, interrupts.throw))
             # This machine may have another release of transformers. The others must not count on it then.
             self_check.verified_layout(files.settings(files.CONFIG, job.files[files.CONFIG]))
             engine.node.settings = Settings.resolve(_defaults(job.description.terms), **keywords)
         reporter.job(job.description)
         if output:
             output.claim(job.description)
+        checkpoints = output.checkpoints if output else stack.enter_context(kept_checkpoints(job.description))
         store = stack.enter_context(contextlib.closing(open_store(job, origin.folder if origin else None)))
         weights = JobWeights(job, store, exchange, reporter)
         exchange.share(job, store)
@@ -77,19 +136,14 @@ def take_part(
             reporter.invite(_join_options(settings))
         group = stack.enter_context(find_group(engine, exchange, job.description, given.timeout))
         stack.callback(weights.closed.set)
-        try:
-            Training(job, group, exchange, weights, output, reporter).run(resources)
-        except KeyboardInterrupt:
-            if output and any(output.checkpoints.glob("*")):
-                reporter.say(f"Stopped. The same command resumes the run from {output.checkpoints}.")
-            raise
+        reporter.watch(engine.monitor.holdup)
+        interrupts.brake = brake = Brake(group, interrupts.throw)
+        if start and not group.admitted:
+            brake.at_stake = 0  # The running group has steps that belong in this machine's folder.
+        return Training(job, group, exchange, weights, output, checkpoints, reporter, brake)
 
 
-def _open_output(folder: Path | None, stack: contextlib.ExitStack, *, joining: bool) -> Output | None:
-    if folder is None:
-        if not joining:
-            log.warning("there is no --output, so this machine keeps no checkpoints to resume from")
-        return None
+def _open_output(folder: Path, stack: contextlib.ExitStack) -> Output | None:
     try:
         return stack.enter_context(contextlib.closing(Output(folder)))
     except FolderInUse as error:  # As when the machines share a disk, and were given the same options.

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -59,6 +60,8 @@ class Record(Struct):
     commit: str | None = None
     # That began the run.
     release: str = FIRST_RELEASE
+    # By which helpers find what they keep of this run.
+    run: str = ""
 
     def defaults(self) -> dict[str, Any]:
         """The other settings. The run resumes with these, whatever the defaults have become."""
@@ -84,6 +87,8 @@ class Output:
             record = self._read_record()
             #: Of the run whose work the folder holds.
             self.earlier = record if record and (record.steps or any(self.checkpoints.glob("*"))) else None
+            #: For a job that this machine starts. Helpers may have work of it, although the folder has none.
+            self.run = (record and record.run) or secrets.token_hex(8)
             self._lock = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -112,13 +117,15 @@ class Output:
                 f"{self.folder} holds a run of {earlier.model} on {earlier.data}, which differs in "
                 f"{'; '.join(differences)}. {advice}. {resume}."
             )
+        if earlier and earlier.run not in ("", job.run) and earlier.recipe.lr != recipe.lr:
+            raise RingletError(f"{self.folder} holds another run, with --lr {earlier.recipe.lr:g}. {advice}.")
         if earlier and earlier.steps > recipe.steps:
             raise RingletError(
                 f"{self.folder} holds the result of {earlier.steps} steps, and this run has only "
                 f"{recipe.steps}. {advice}."
             )
         self.record = earlier or Record(_FORMAT, job.model_name, job.data_name, recipe, release=RELEASE)
-        self.record.recipe, self.record.given = recipe, job.given
+        self.record.recipe, self.record.given, self.record.run = recipe, job.given, job.run
         if job.hub and job.model_name == self.record.model:
             self.record.commit = job.hub.commit
         self.save_record()

@@ -188,10 +188,19 @@ class Reporter:
             if text is not None:
                 self.say(f"{label + ':':8}{' '.join(text.split())}")
 
-    def done(self, steps: int, folder: str | None, full: bool) -> None:
+    def done(self, steps: int, folder: str, full: bool, machine: str | None) -> None:
+        """`machine` is the one that has the folder, if that is another."""
         self._end_bar()
-        self._emit({"event": "done", "steps": steps, "output": folder})
-        what = "model" if full else "adapter"
-        self.say(f"Done. The {what} is in {folder}" if folder else f"Done. The {what} is on another machine.")
-        if folder:
+        self._emit({"event": "done", "steps": steps, "output": None if machine else folder})
+        self.say(
+            f"Done. The {'model' if full else 'adapter'} is in {folder}" + f" on {machine}" * bool(machine)
+        )
+        if not machine:
             self.say(f"To try it, run: ringlet chat {shlex.quote(folder)}")
+
+    def stopped(self, steps: int, folder: str | None) -> None:
+        """This machine has a checkpoint of so many `steps`, and their result if there is a `folder`."""
+        self._end_bar()
+        self._emit({"event": "stopped", "steps": steps, "output": folder})
+        saved = f" Step {steps:,} is saved" + f", and its result is in {folder}" * bool(folder) + "."
+        self.say(f"Stopped.{saved * bool(steps)} The same command resumes the run.")

@@ -1,12 +1,11 @@
 """Writes what other tools open: a peft adapter or a model folder, its tokenizer and a plot of the loss."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO
 
 import torch
 
-from ringlet._errors import RingletError
 from ringlet._finetune import output as names
 from ringlet._finetune.job import Job
 from ringlet._finetune.output import Output, Record
@@ -16,8 +15,19 @@ from ringlet._safetensors import DTYPES, lay_out, write_header
 from ringlet.torch._pipeline import RecipePipeline
 
 
-def write_result(output: Output, job: Job, pipeline: RecipePipeline, weights: JobWeights) -> None:
-    """Makes the one call to `pipeline.gather`. No more than one tensor is in memory at a time."""
+class Missed(Exception):
+    """The group went on before this machine had the result."""
+
+
+def write_result(
+    output: Output,
+    job: Job,
+    pipeline: RecipePipeline,
+    weights: JobWeights,
+    steps: int,
+    gather: Callable[..., bool],
+) -> None:
+    """Makes one call to `gather`, for the tensors after `steps`. One tensor is in memory at a time."""
     description, adapter = job.description, pipeline.adapter_config
     dtype = "BF16" if adapter is None and description.recipe.dtype == "bfloat16" else "F32"
     kinds = {name: (dtype, tuple(tensor.shape)) for name, tensor in pipeline.trained.items()}
@@ -26,11 +36,8 @@ def write_result(output: Output, job: Job, pipeline: RecipePipeline, weights: Jo
         writer = TensorWriter(
             file, kinds | {name: (tensor.dtype, tensor.shape) for name, tensor in copied.items()}
         )
-        if not pipeline.gather(writer.write):
-            raise RingletError(
-                f"The others ended the job while this machine was away, so {output.folder} has no result. "
-                "Copy the folder of a machine that has one."
-            )
+        if not gather(writer.write):
+            raise Missed
         weights.fetch(list(copied))
         for name in copied:
             writer.write(name, weights.read(name))
@@ -47,7 +54,7 @@ def write_result(output: Output, job: Job, pipeline: RecipePipeline, weights: Jo
         output.write(names.ADAPTER_CONFIG, files.to_json(adapter | base))
     rows = ({"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in job.validation.all())
     output.write(names.VALIDATION, "".join(f"{json.dumps(row)}\n" for row in rows).encode())
-    output.record.steps = description.recipe.steps
+    output.record.steps = steps
     output.save_record()
     with output.writing(names.PLOT) as file:
         _plot(output.record, file)

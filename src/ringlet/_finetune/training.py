@@ -1,7 +1,9 @@
 """The program that every machine runs. Its calls to the pipeline depend on the job and the step alone."""
 
 import contextlib
+import functools
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,13 +16,15 @@ from ringlet._finetune.exchange import Exchange
 from ringlet._finetune.job import Job
 from ringlet._finetune.output import Output
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.result import write_result
+from ringlet._finetune.result import Missed, write_result
 from ringlet._finetune.spares import Spares
 from ringlet._finetune.weights import JobWeights
 from ringlet._models import files
 from ringlet._network.security.home import home
+from ringlet._pipeline.brake import Brake
+from ringlet._pipeline.progress import Stopped, Wish
 from ringlet._recipe import Resources
-from ringlet.torch._pipeline import Listener, RecipePipeline
+from ringlet.torch._pipeline import Listener, RecipePipeline, gather_saved, run_of
 from ringlet.torch._stage.feed import Feed
 
 VALIDATIONS = 10
@@ -38,7 +42,9 @@ class Training:
     exchange: Exchange
     weights: JobWeights
     output: Output | None
+    checkpoints: Path
     reporter: Reporter
+    brake: Brake
 
     def run(self, resources: Resources) -> None:
         recipe = self.job.description.recipe
@@ -46,10 +52,18 @@ class Training:
         newcomer = not self.group.admitted
         self.reporter.say("Measuring this machine for the plan...")
         feed = Feed(self._batches, self._batches.validation, recipe.lr, self._batches.largest)
-        resources = replace(resources, checkpoint=self.output.checkpoints if self.output else None)
+        resources = replace(resources, checkpoint=self.checkpoints)
         listener = Listener(self.reporter.plan, self.reporter.compression, self.reporter.say)
-        with RecipePipeline(self.group, self.weights, feed, recipe, resources, listener) as self._pipeline:
-            self._finish(*self._train(newcomer))
+        self._pipeline = RecipePipeline(
+            self.group, self.weights, feed, recipe, resources, listener, brake=self.brake
+        )
+        try:
+            with self._pipeline:
+                self._finish(*self._train(newcomer))
+        except KeyboardInterrupt as interrupt:
+            if self.exchange.notice.starter:
+                self._conclude_early(write=isinstance(interrupt, Stopped) and self.brake.wish is Wish.STOP)
+            raise
 
     def _train(self, newcomer: bool) -> tuple[str | None, str | None]:
         """Returns the sample answers before and after, as far as this machine knows them."""
@@ -78,36 +92,50 @@ class Training:
         return before, self._answer()
 
     def _finish(self, before: str | None, after: str | None) -> None:
-        description = self.job.description
+        recipe, node = self.job.description.recipe, self.exchange.node
         if after is not None:
             self.reporter.sample(self._decode(self._batches.sample()[0]), before, after)
-        with contextlib.ExitStack() as stack:
-            if self.output is None and self._must_keep_result():
-                (parent := home() / "results").mkdir(parents=True, exist_ok=True)
-                self.output = stack.enter_context(
-                    contextlib.closing(Output(Path(tempfile.mkdtemp("", "run-", parent))))
-                )
-                self.output.claim(description)
-                self.reporter.say(
-                    "No machine of the group has an --output folder, so this one keeps the result."
-                )
-            if output := self.output:
-                output.record.answer_before, output.record.answer_after = before, after
-                self._update_record(output)
-                self.reporter.say("Collecting the result...")
-                write_result(output, self.job, self._pipeline, self.weights)
-            else:
-                self._pipeline.gather(None)
-        self.reporter.done(
-            description.recipe.steps,
-            str(output.folder) if output else None,
-            description.recipe.lora_rank is None,
-        )
 
-    def _must_keep_result(self) -> bool:
-        members, me = {stage.member for stage in self._pipeline.plan.stages}, self.exchange.node.id
-        offers = self.exchange.offers(members - {me})
-        return not any(offer.notice.keeps_result for offer in offers.values()) and me == min([me, *offers])
+        def write() -> str:
+            output = self.output = self.output or self._spare_output(stack)
+            output.record.answer_before, output.record.answer_after = before, after
+            self.reporter.say("Collecting the result...")
+            try:
+                self._write(output, recipe.steps, self._pipeline.gather)
+            except Missed:
+                return ""
+            return str(output.folder)
+
+        with contextlib.ExitStack() as stack:
+            wanted = self.output is not None or self.exchange.notice.starter
+            places = run_of(self._pipeline).deliver(write, wanted=wanted)
+        member = node.id if node.id in places else next(iter(places))
+        machine = None if member == node.id else node.name(member)
+        self.reporter.done(recipe.steps, places[member], recipe.lora_rank is None, machine)
+
+    def _conclude_early(self, *, write: bool) -> None:
+        """The result so far comes from this machine's own checkpoint, so no other has to wait for it."""
+        step, saved = run_of(self._pipeline).saved()
+        if (output := self.output) and write and step > output.record.steps:
+            output.record.answer_after = None
+            self._write(output, step, functools.partial(gather_saved, self._pipeline, saved))
+        written = output and step and output.record.steps == step
+        self.reporter.stopped(step, str(output.folder) if output and written else None)
+
+    def _write(self, output: Output, steps: int, gather: Callable[..., bool]) -> None:
+        self._update_record(output)
+        write_result(output, self.job, self._pipeline, self.weights, steps, gather)
+
+    def _spare_output(self, stack: contextlib.ExitStack) -> Output:
+        (parent := home() / "results").mkdir(parents=True, exist_ok=True)
+        output = stack.enter_context(contextlib.closing(Output(Path(tempfile.mkdtemp("", "run-", parent)))))
+        output.claim(self.job.description)
+        if not self.exchange.notice.starter:
+            self.reporter.say(
+                "The machine that started the job is away, so this one keeps the result. "
+                "The same commands on both take it there."
+            )
+        return output
 
     def _validate(self) -> None:
         if self._batches.validation and (loss := self._pipeline.evaluate()) is not None:

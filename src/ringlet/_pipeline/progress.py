@@ -1,6 +1,7 @@
 """How far a run has come."""
 
 import re
+from enum import IntEnum
 
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._wire import Count, Packed
@@ -58,3 +59,22 @@ class Progress(Packed, frozen=True):
     report: Report | None = None
     #: The latest plan whose units were loaded.
     plan: Plan | None = None
+    #: Whether `origin` was trained at another rate.
+    new_rate: bool = False
+
+    def has_had(self, version: Version) -> bool:
+        """What other starts of the job have made after this one's origin is another history."""
+        return version.step <= (len(self.losses) if version.run == self.run else self.origin.step)
+
+
+class Wish(IntEnum):
+    """What a member's user has asked for."""
+
+    STAY = 0
+    LEAVE = 1
+    #: Every member leaves.
+    STOP = 2
+
+
+class Stopped(KeyboardInterrupt):
+    """This member has left the run as it was asked to. To a program that is the same as Ctrl-C."""

@@ -1,15 +1,18 @@
 """One member's part in a run: its program's calls, each made in as many attempts as it takes."""
 
+import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+from ringlet._errors import RingletError
 from ringlet._pipeline.host import Host
 from ringlet._pipeline.planning.estimate import Machine, Work
 from ringlet._pipeline.planning.plan import Plan
-from ringlet._pipeline.progress import Position, Progress, Report
+from ringlet._pipeline.progress import INITIAL, Position, Progress, Report, Stopped, Wish
 from ringlet._pipeline.recovery.placement import Placement
 from ringlet._pipeline.recovery.replication import Replication
-from ringlet._pipeline.running.attempts import Attempts
+from ringlet._pipeline.running.attempts import Attempt, Attempts
 from ringlet._pipeline.running.director import Call, Director, Receiver, Task
 from ringlet._pipeline.stage import Stage
 from ringlet._telemetry.report import Course
@@ -26,6 +29,7 @@ class Run:
     """Owns the group's loop and the host's snapshots. For one thread. Making one agrees on a plan.
 
     A newcomer's program starts from the top, and a call that the group has already made returns None.
+    Once the host's brake is pulled, a call hands this member's state over and raises `Stopped`.
     """
 
     def __init__(
@@ -43,7 +47,7 @@ class Run:
         self._replication = Replication(host, work, stage.shard, checkpoint_every)
         self._placement = Placement(host, own, work, identity, stage.shard, self._replication, on_plan)
         self._director = Director(host, stage, self._placement, self._replication)
-        self._attempts = Attempts(host.peers, host.steps())
+        self._attempts = Attempts(host.peers, host.steps(identity))
         self._position: Position = (0, 0)
         self._closed = False
         try:
@@ -86,11 +90,52 @@ class Run:
     def gather(self, write: Callable[[str, Any], object] | None) -> bool:
         return bool(self._call(Call(Task.GATHER, self._position), Receiver(write) if write else None))
 
+    def deliver(self, write: Callable[[], str], *, wanted: bool) -> dict[str, str]:
+        """See to it that the result is written, and return where each member has put it.
+
+        `write` makes one call to `gather`, and returns the place, or nothing if it came too late. It is
+        called if this member has `wanted` the result, or if it is the first of a group in which none has.
+        """
+        me, place = self._host.peers.node.id, ""
+        while True:
+            try:
+                self._call(Call(Task.SAVE, self._position))
+                if wanted and not place:
+                    place = write()
+                else:
+                    self.gather(None)
+                answer = place if wanted else None
+                places: dict[str, str] | None = self._call(Call(Task.ROLL_CALL, self._position), None, answer)
+            except (RingletError, Stopped):
+                if not place:
+                    raise
+                return {me: place}
+            if places and all(places.values()):
+                return places
+            wanted = wanted or (places == {} and me == self.plan.stages[0].member)
+
+    def saved(self) -> tuple[int, dict[int, Path]]:
+        """The run's latest step that is whole on this member's disk, with its units' files. Or else 0."""
+        snapshots, units, progress = self._host.snapshots, self._replication.units, self.progress
+        whole = [v for v, held in snapshots.holdings().items() if held == units and progress.has_had(v)]
+        version = max(whole, key=lambda each: (each.step, each == progress.version), default=INITIAL)
+        return version.step, {unit: snapshots.path(version, unit) for unit in units}
+
+    def leave(self) -> None:
+        """Hand this member's state over, if it is still in the group and has any."""
+        brake = self._host.brake
+        if not (self._attempts.closed or brake.gave_up or brake.at_stake is None) and brake.press(Wish.LEAVE):
+            with contextlib.suppress(Stopped):
+                while True:
+                    self._attempt(None)
+
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
         self._host.show(None, len(self.progress.losses), Course())
+        if not self._host.close():
+            return  # An attempt is still running, and may be changing the weights.
         try:
             self._attempts.close()
             self._placement.close()
@@ -100,22 +145,32 @@ class Run:
             self._host.snapshots.close()
             self._shard.keep((), self.progress.version)
 
-    def _call(self, call: Call, receiver: Receiver | None = None) -> Any:
+    def _call(self, call: Call, receiver: Receiver | None = None, answer: str | None = None) -> Any:
         result = None
         while self.progress.position <= call.position:
-            result = self._attempt(call, receiver)
+            result = self._attempt(call, receiver, answer)
         self._position = call.position[0], call.position[1] + 1
         return result
 
-    def _attempt(self, call: Call | None, receiver: Receiver | None = None) -> Any:
+    def _attempt(self, call: Call | None, receiver: Receiver | None = None, answer: str | None = None) -> Any:
+        def body(attempt: Attempt) -> Any:
+            return self._host.shield(lambda: self._director.direct(attempt, call, receiver, answer))
+
         self._show(call)
-        result = self._attempts.run(lambda attempt: self._director.direct(attempt, call, receiver))
+        try:
+            result = self._attempts.run(body)
+        except RingletError:
+            if self._host.brake.gave_up:
+                raise Stopped from None
+            raise
         self._show(None)
         return result
 
     def _show(self, call: Call | None) -> None:
         placement, losses, made = self._placement, self.progress.losses, self.progress.version.step
-        if placement.plan is None:
+        if self._host.brake.wish:
+            activity = "saving the last step"
+        elif placement.plan is None:
             activity = "waiting for a machine with more memory" if placement.shortage else "loading layers"
         elif made < len(losses):
             activity = f"replaying step {made + 1:,}, to get back to step {len(losses):,}"

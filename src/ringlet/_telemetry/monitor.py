@@ -98,6 +98,10 @@ class Monitor:
                 self._trace.span("steps", "step", self._step[1], now, index=self._step[0])
             self._step = None if index >= count else (index, now)
 
+    def stop_with(self, stop: Callable[[], object] | None) -> None:
+        """What `ringlet stop` calls, on the node's thread."""
+        self._queries.on_stop = stop
+
     def give_no_advice(self) -> None:
         """For a job that chooses its own compression, and says so when its steps wait for the link."""
         self._adviser.keep_quiet()

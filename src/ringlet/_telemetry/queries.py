@@ -59,7 +59,11 @@ class TimingReply(Packed, frozen=True):
     answer: str  # yes, later or never
 
 
-Query = Describe | TryPorts | TimeLink
+class Stop(Packed, frozen=True, tag=4):
+    """Asks to save the job and end it. The reply is whether this process has one that it can stop."""
+
+
+Query = Describe | TryPorts | TimeLink | Stop
 
 
 async def ask(connection: Connection, query: Query, answer: type[T]) -> T:
@@ -95,6 +99,8 @@ class QueryServer:
         self._transport, self._describe, self._idle = transport, describe, idle
         # Held while a link is timed, in either role.
         self.timing = asyncio.Lock()
+        #: Any thread may set it, while the process has a job that can be stopped.
+        self.on_stop: Callable[[], object] | None = None
 
     async def answer(self, connection: Connection) -> tuple[Query, speed.Speed | OSError | None] | None:
         """Closes the connection. Returns the query and any timing's result, unless the client hung up."""
@@ -103,6 +109,12 @@ class QueryServer:
             match query:
                 case Describe():
                     await stream.send_value(self._describe())
+                case Stop():
+                    try:  # The reply goes first, as stopping may close the node.
+                        await stream.send_value(self.on_stop is not None)
+                    finally:
+                        if stop := self.on_stop:
+                            stop()
                 case TryPorts(info):
                     await stream.send_value(await self._try_ports(connection, info))
                 case TimeLink() if not self._idle() or self.timing.locked():

@@ -1,8 +1,10 @@
 """The public class."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self
 
@@ -11,13 +13,14 @@ from torch import Tensor, nn
 
 from ringlet._api import Group
 from ringlet._group.collectives import dispatcher_of
+from ringlet._pipeline.brake import Brake
 from ringlet._pipeline.host import Host
 from ringlet._pipeline.planning.estimate import Cost, Machine, Tokens, Work
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.progress import Report
 from ringlet._pipeline.recovery.snapshots import Snapshots
 from ringlet._pipeline.run import Run
-from ringlet._recipe import Recipe, Resources
+from ringlet._recipe import Recipe, Resources, Role
 from ringlet._settings import whole
 from ringlet.torch._stage import arguments, devices
 from ringlet.torch._stage.feed import Feed, digest_of_all
@@ -27,7 +30,7 @@ from ringlet.torch._stage.hf.self_check import verified_layout
 from ringlet.torch._stage.model import Objective
 from ringlet.torch._stage.optimizer import AdamW
 from ringlet.torch._stage.sequence import Loss
-from ringlet.torch._stage.shard import TorchShard
+from ringlet.torch._stage.shard import TorchShard, reading_state
 from ringlet.torch._stage.sharing import Sharing
 from ringlet.torch._stage.stage import TorchStage
 from ringlet.torch._stage.units import MicroBatch
@@ -56,6 +59,7 @@ class RecipePipeline:
         resources: Resources,
         listener: Listener,
         modules: tuple[Loss | None, str | os.PathLike[str] | None] = (None, None),
+        brake: Brake | None = None,
     ) -> None:
         """`modules` has the loss and the weights of a sequence of modules."""
         self._feed, place, engine = feed, devices.choose(resources.device), dispatcher_of(group).engine
@@ -64,7 +68,11 @@ class RecipePipeline:
         model, first = self._model, feed.step(self._model, 0)
         data = {"batches": digest_of_all(first), "validation": digest_of_all(feed.held_out(model))}
         identity = recipe.facts() | model.identity | data | {"lr": f"{feed.rate(0):.6g}"}
-        host = Host(group, Snapshots(resources.checkpoint, model.identity, model.former))
+        # A program's data is known only by its first step. The command has a digest of all of it.
+        fixed = [*recipe.facts([Role.IDENTITY]), *(() if recipe.examples else ["batches"])]
+        host = Host(
+            group, Snapshots(resources.checkpoint, model.identity, model.former, identity, fixed), brake
+        )
 
         limit = resources.memory or devices.usable(place)
         with model.running(training=True):
@@ -91,7 +99,9 @@ class RecipePipeline:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.close()
+        with contextlib.closing(self):
+            if isinstance(error, KeyboardInterrupt):
+                self._run.leave()
 
     @property
     def plan(self) -> Plan:
@@ -167,12 +177,31 @@ class RecipePipeline:
         return model.measure(max(largest, key=lambda batch: batch.inputs.numel()), room, objective), None
 
 
+def run_of(pipeline: RecipePipeline) -> Run:
+    return pipeline._run
+
+
+def gather_saved(
+    pipeline: RecipePipeline, files: dict[int, Path], write: Callable[[str, Tensor], object]
+) -> bool:
+    """As `gather`, from the units' `files`. It needs no group, and the pipeline may be closed."""
+    write = pipeline._model.writing(write)
+    for unit, file in files.items():
+        with reading_state(file) as read:
+            for name in pipeline._model.units[unit].changing:
+                write(name, read(name))
+    return True
+
+
 class Pipeline(RecipePipeline):
     """Trains a model with AdamW on the members of a group, none of which need hold all of it.
 
     Every machine runs the same program, and makes the same calls in the same order, from one thread. The
     losses do not depend on the split, nor on who is lost or joins. A newcomer runs the program from the top:
     a call that the group has already made returns None at once. A pipeline replaces `group.steps`.
+
+    Ctrl-C finishes the step and hands it over, before `KeyboardInterrupt` leaves the `with` block. For that
+    the steps run on a thread of their own, which also calls `batches`, `loss`, `lr` and `on_plan`.
 
     Making one measures this machine and agrees on a plan, and loads no weights. It raises `RingletError` if
     the model cannot fit, and `ValueError` for an architecture that cannot be split.

@@ -4,12 +4,13 @@ import json
 import os
 import string
 import tempfile
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
 
-from ringlet._pipeline.progress import FOLDER
+from ringlet._pipeline.progress import FOLDER, INITIAL, Wish
 from tests.simulator.invariants import require
 from tests.simulator.network import SILENCE
 from tests.simulator.pipeline.program import Job
@@ -28,9 +29,11 @@ class Machine:
 
     def __init__(self, name, room=4, *, durable=True, slowness=1.0):
         self.name, self.room, self.durable, self.slowness = name, room, durable, slowness
-        self.folder = self.units = self.node = None
+        self.folder = self.units = self.node = self.starts = None
         # The files that would outlast a power cut, and the latest step that they have ever held all of.
         self._safe, self.saved = set(), 0
+        # Each that it has taken part in.
+        self.steps = []
 
     @property
     def program(self):
@@ -49,9 +52,14 @@ class Machine:
         self._safe = {file for file in self._safe if file.exists()}
         require(19, self.whole_step() >= self.saved, f"{self.name} has removed its step {self.saved}")
 
-    def whole_step(self):
-        folders = [file.parent.name for file in filter(_is_unit, self._safe)]
-        whole = [name for name in set(folders) if folders.count(name) == self.units]
+    def whole_step(self, *others):
+        """Of the files that would outlast a power cut, here or on the `others`."""
+        names = {
+            (file.parent.name, file.name) for each in (self, *others) for file in filter(_is_unit, each._safe)
+        }
+        whole = [
+            name for name, count in Counter(folder for folder, _ in names).items() if count == self.units
+        ]
         return max((int(FOLDER.fullmatch(name)[1]) for name in whole), default=0)
 
     def damage(self, step, unit):
@@ -67,7 +75,7 @@ class Machine:
 
 
 class Home(World):
-    """The faults here befall a machine's present process, and take the machine's name."""
+    """The first machine starts the job. The faults here befall a machine's present process."""
 
     def __init__(self, *machines, job=None, seed=0, jitter=0.0):
         previous = World._latest
@@ -78,21 +86,18 @@ class Home(World):
         self.job, self.machines = job or Job(), {machine.name: machine for machine in machines}
         for machine in machines:
             machine.folder, machine.units = Path(self._root.name, machine.name), len(self.job.trained)
+            machine.starts = machine is machines[0]
         self._ids = iter(string.ascii_letters)
-        # The step that each successful attempt has made.
-        self._made = {}
+        #: The furthest step, and the most that any one machine has made again before there was a result.
+        self.step = self.lost = 0
+        # What each step took when it was last made.
+        self._seconds = {}
 
-    def made(self, attempt, step):
-        self._made[attempt] = step
-
-    @property
-    def step(self):
-        return max(self._made.values(), default=0)
-
-    @property
-    def lost(self):
-        """The steps that were made again."""
-        return len(self._made) - self.step
+    def made(self, machine, step, seconds):
+        machine.steps.append(step)
+        self.step, self._seconds[step] = max(self.step, step), seconds
+        if not any(node.program.result for node in self.nodes.values()):
+            self.lost = max(self.lost, len(machine.steps) - len(set(machine.steps)))
 
     def begin(self, *names):
         """Start the program on machines that have already found each other. By default on all."""
@@ -109,13 +114,11 @@ class Home(World):
         return self
 
     def _jobs(self, names, size):
-        terms, first = structs.replace(self.job.terms, least=size), next(iter(self.machines))
-        return {
-            next(self._ids): replace(
-                self.job, machine=self.machines[name], terms=structs.replace(terms, primary=name == first)
-            )
-            for name in names or self.machines
-        }
+        jobs = {}
+        for machine in map(self.machines.get, names or self.machines):
+            terms = structs.replace(self.job.terms, least=size, stand_in=machine.starts)
+            jobs[next(self._ids)] = replace(self.job, machine=machine, terms=terms)
+        return jobs
 
     def process(self, name):
         return self.machines[name].node.id
@@ -130,7 +133,27 @@ class Home(World):
         self.kill(name, flush=False).machines[name].lose_power()
         return self
 
+    def cut_all_power(self):
+        machines = list(self.machines.values())
+        running = [each for each in machines if each.node and each.node.alive]
+        if all(each.durable for each in machines):
+            latest = max((each.program.stage.shard.version or INITIAL).step for each in running)
+            unsaved = range(Machine.whole_step(*machines) + 1, latest + 1)
+            require(22, sum(map(self._seconds.get, unsaved)) <= 120, f"a power cut costs steps {unsaved}")
+        for machine in running:
+            self.cut_power(machine.name)
+        return self
+
     def press_ctrl_c(self, name):
+        """On the starter it stops the job, and elsewhere it takes that machine out."""
+        return self.ask(name, Wish.STOP if self.machines[name].starts else Wish.LEAVE)
+
+    def ask(self, name, wish):
+        self._fault()
+        self.machines[name].program.host.brake.pull(wish)
+        return self
+
+    def leave_at_once(self, name):
         self.interrupt(self.process(name))
         return self
 

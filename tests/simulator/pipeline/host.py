@@ -5,6 +5,7 @@ import shutil
 from greenlet import getcurrent, greenlet
 
 from ringlet._pipeline.host import ENDLESS, Cancelled
+from ringlet._pipeline.progress import Wish
 from ringlet._pipeline.recovery.snapshots import Snapshots
 from ringlet._training.loop.loop import Loop, LoopSchedule
 from tests.simulator.network import SILENCE, Pipe
@@ -120,11 +121,30 @@ class Courier:
         return file.read_bytes()
 
 
+class Brake:
+    """The real one has a thread, which gives up on a hand-over that nothing needs."""
+
+    def __init__(self, node):
+        self._node, self.wish, self.at_stake, self.gave_up = node, Wish.STAY, None, False
+
+    def pull(self, wish):
+        first, self.wish = not self.wish, max(self.wish, wish)
+        if first and self.at_stake is None:
+            self._node.world.clock.after(0, self._give_up)
+
+    def _give_up(self):
+        node = self._node
+        for other in node.membership().others if node.membership() and self.wish is Wish.STOP else ():
+            if node.reaches(node.world[other]):
+                node.world[other].program.host.brake.pull(Wish.STOP)
+        node.world.interrupt(node.id)
+
+
 class Host:
     def __init__(self, node, program, identity):
         self._node, self._replica, self.peers = node, program.replica, program.peers
         self.machine, self.sleep = program.job.machine, node.sleep
-        self.snapshots = Disk(self.machine, node.id, identity)
+        self.snapshots, self.brake = Disk(self.machine, node.id, identity), Brake(node)
         self.courier = Courier(node, self.snapshots, program.job.copying)
         self.threads, self._writing = [], program.job.writing
         # By sender. As the real mailbox's links, these lose nothing in a reset.
@@ -142,7 +162,14 @@ class Host:
     def is_saving(self):
         return any(each.name == "ringlet-save" and not each.thread.dead for each in self.threads)
 
-    def steps(self):
+    def shield(self, work):
+        return work()
+
+    def close(self):
+        return True
+
+    def steps(self, identity):
+        self._node.set_repeatable(True)
         return iter(Loop(self.peers, self._replica, LoopSchedule(ENDLESS, None, None)))
 
     def measure_link(self, member):

@@ -47,6 +47,7 @@ class Program(program.Program):
         super().__init__(node, job)
         object.__setattr__(self.peers.settings, "stall_timeout", STALL)
         self.host = Host(node, self, {"model": "m"})
+        self.stage = Stage(self.host, job, node.world)
         self.run = self.error = None
         # The steps that it was told of, and the trained units once it has them all.
         self.reported, self.result = [], None
@@ -92,10 +93,10 @@ class Program(program.Program):
         limit = int((machine.room + 0.5) * UNIT_BYTES)
         own = estimate.Machine(self._node.id, machine.name, "cpu", 0, limit, costs)
         work = estimate.Work(sizes, False, 1, job.split)
-        return Run(self.host, Stage(self.host, job, self._node.world), own, work, {}, job.every, lambda _: 0)
+        return Run(self.host, self.stage, own, work, {}, job.every, lambda _: 0)
 
     def _fine_tune(self):
-        run, count, tensors = self.run, self.job.steps, {}
+        run, count = self.run, self.job.steps
         for report in run.train(count):
             require(18, report.step > max(self.reported, default=0), f"step {report.step} is reported again")
             require(18, report.loss == loss_of(range(report.step - 1)), "a report has another step's loss")
@@ -105,7 +106,15 @@ class Program(program.Program):
                 require(18, run.evaluate() in wanted, "a validation is of another step's weights")
         unbroken = [loss_of(range(step)) for step in range(count)]
         require(18, run.progress.losses == unbroken, "the losses are not those of an unbroken run")
-        if run.gather(tensors.__setitem__):
-            steps = {unit: tuple(index for index, _ in past) for unit, past in tensors.items()}
-            require(18, steps == dict.fromkeys(self.job.trained, tuple(range(count))), f"gathered {steps}")
-            self.result = tensors
+        for process in run.deliver(self._write, wanted=self.job.machine.starts):
+            require(21, self._node.world[process].program.result, f"done, and {process} has no result")
+
+    def _write(self):
+        job, tensors = self.job, {}
+        if not self.run.gather(tensors.__setitem__):
+            return ""
+        steps = {unit: tuple(index for index, _ in past) for unit, past in tensors.items()}
+        require(18, steps == dict.fromkeys(job.trained, tuple(range(job.steps))), f"gathered {steps}")
+        self._node.sleep(job.loading)
+        self.result = tensors
+        return job.machine.name

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from random import Random
 
+from ringlet._pipeline.progress import Wish
 from tests.simulator.invariants import require
 from tests.simulator.network import SILENCE, STALL
 from tests.simulator.pipeline.home import Home, Machine
@@ -13,34 +14,43 @@ FAULTS = {
     "kill": lambda home, name: home.kill(name),
     "kill unsent": lambda home, name: home.kill(name, flush=False),
     "power cut": lambda home, name: home.cut_power(name),
+    "power cut on all": lambda home, name: home.cut_all_power(),
     "ctrl-c": lambda home, name: home.press_ctrl_c(name),
+    "sigterm": lambda home, name: home.ask(name, Wish.LEAVE),
+    "ringlet stop": lambda home, name: home.ask(name, Wish.STOP),
+    "ctrl-c twice": lambda home, name: home.leave_at_once(name),
     "lid": lambda home, name: home.close_lid(name, 3 * SILENCE),
     "dropout": lambda home, name: home.isolate(home.process(name), 3 * SILENCE),
-    "stop": lambda home, name: home.pause(home.process(name), 1.5 * STALL),
+    "sigstop": lambda home, name: home.pause(home.process(name), 1.5 * STALL),
     "reset": lambda home, name: [home.reset(home.process(name), other) for other in list(home.nodes)],
 }
-# How a process may end. A `RingletError` says that the machines that are left cannot hold the model.
-ENDINGS = {"finished", "crashed", "KeyboardInterrupt", "QuorumLost", "JoinTimeout", "Evicted", "RingletError"}
-ENDINGS.add("DoesNotFit")
+ORDERLY = "ctrl-c", "sigterm", "ringlet stop"
+# How a process may end. The last two say that the machines that are left cannot hold the model.
+ENDINGS = {"finished", "KeyboardInterrupt", "Stopped", "QuorumLost", "JoinTimeout", "Evicted"}
+ENDINGS |= {"DoesNotFit", "RingletError"}
 
 
 def conclude(home):
-    """Let the processes end. If none has the result then, the job is started again, and must give one."""
+    """Let the processes end. If the desk has no result then, a second start must give it one."""
     ended = home.finish()
     for node in home.nodes.values():
         require(13, node.outcome in (None, *ENDINGS), f"a needless error: {node.program.error!r}")
-    if not any(node.program.result for node in home.nodes.values()):
-        saved, reached = max(machine.saved for machine in home.machines.values()), home.step
-        lost = home.lost
+    if not home.has_result("desk"):
+        saved, desk = Machine.whole_step(*home.machines.values()), home.machines["desk"]
+        before = len(desk.steps)
         again = home.begin().finish()
         require(13, set(again.values()) == {"finished"} and home.has_result("desk"), f"a resume ends {again}")
-        require(19, home.lost - lost <= reached - saved, f"a resume passes over the checkpoint of {saved}")
+        require(
+            19,
+            min(desk.steps[before:], default=saved + 1) > saved,
+            f"a resume passes over the checkpoint of {saved}",
+        )
     return ended
 
 
 @dataclass(frozen=True)
 class Setup:
-    """Each machine has `room` for so many of the four units. Only the desk has a checkpoint folder."""
+    """Each machine has `room` for so many of the four units."""
 
     size: int
     room: int = 4
@@ -48,7 +58,7 @@ class Setup:
     durable: bool = True
 
     def build(self):
-        machines = [Machine(name, self.room, durable=self.durable and name == "desk") for name in NAMES]
+        machines = [Machine(name, self.room, durable=self.durable) for name in NAMES]
         return Home(*machines[: self.size], job=Job(steps=6, split=self.split)).begin()
 
 
@@ -59,7 +69,9 @@ def play(setup, event, kind, name):
         home.run_until(lambda: len(home.trace) > event)
         FAULTS[kind](home, name)
         conclude(home)
-        most = 1 if setup.split == "data" and name != "desk" else home.job.every + 1
+        most = (
+            0 if kind in ORDERLY else 1 if setup.split == "data" and "all" not in kind else home.job.every + 1
+        )
         require(20, home.lost <= most, f"{home.lost} steps were lost")
     except Exception as error:
         error.add_note(f"to replay: play({setup}, {event}, {kind!r}, {name!r})")
@@ -81,11 +93,13 @@ def sample(seed):
     """Two to four machines of any room and speed, slow copies, latecomers, and up to five faults."""
     random = Random(seed)
     names, split = NAMES[: random.choice((2, 2, 3, 3, 4))], random.choice(("pipeline", "pipeline", "data"))
+    # The command gives every machine a folder, and a program may not.
+    folders, kinds = random.random() < 0.7, ORDERLY if random.random() < 0.25 else list(FAULTS)
     machines = [
         Machine(
             name,
             4 if split == "data" else random.choice((2, 3, 4, 4, 4)),
-            durable=name == "desk" or random.random() < 0.5,
+            durable=name == "desk" or folders or random.random() < 0.5,
             slowness=random.choice((1, 1, 3)),
         )
         for name in names
@@ -100,6 +114,7 @@ def sample(seed):
         loading=random.choice((0.01, 2)),
     )
     home = Home(*machines, job=job, seed=seed, jitter=random.choice((0, 0, 0.02)))
+    allowed = 0
     try:
         home.begin(*names[: random.randint(2, len(names))])
         for _ in range(random.randint(1, 5)):
@@ -108,9 +123,13 @@ def sample(seed):
             if absent and (len(absent) == len(names) or random.random() < 0.6):
                 home.launch(random.choice(absent))
             else:
-                name = random.choice([name for name in names if name not in absent])
-                FAULTS[random.choice(list(FAULTS))](home, name)
-        return home, conclude(home)
+                name, kind = random.choice([n for n in names if n not in absent]), random.choice(kinds)
+                FAULTS[kind](home, name)
+                if not (folders and kind in (*ORDERLY, "reset")):
+                    allowed += home.step + 1 - min(each.saved for each in machines)
+        ended = conclude(home)
+        require(20, home.lost <= allowed, f"{home.lost} steps were lost")
+        return home, ended
     except Exception as error:
         error.add_note(f"to replay: sample({seed})")
         raise

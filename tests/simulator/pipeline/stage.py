@@ -52,23 +52,23 @@ class Shard:
 
 
 class Stage:
-    def __init__(self, host, job, ledger):
-        self._host, self._job, self._ledger = host, job, ledger
+    def __init__(self, host, job, home):
+        self._host, self._job, self._home = host, job, home
         self.shard = Shard(host, job)
 
     def begin_step(self, attempt, plan, index):
         self._index, self._tag, self._working = index, attempt.tag, bool(plan.units_of(attempt.me))
 
     def accumulate(self, attempt, plan):
-        started = self._host.now()
         past = self._pass(attempt, plan)
         if past is not None:
             indices = [index for index, _ in past]
             require(17, indices == list(range(self._index)), f"step {self._index} follows steps {indices}")
         loss = loss_of(indices) if past is not None and attempt.me == plan.working[-1].member else 0.0
-        return Part({}, 1, loss, 1.0, self._host.now() - started, int(self._working))
+        return Part({}, 1, loss, 1.0, self._computing(plan.units_of(attempt.me)), int(self._working))
 
     def combine(self, attempt, plan, parts):
+        self._seconds = (max if plan.split == "data" else sum)(part.seconds for part in parts.values())
         if plan.split == "data":
             pasts = attempt.gather(repr(sorted(self.shard.weights.items())) * self._working, str)
             require(17, len(set(pasts.values()) - {""}) == 1, "machines add gradients of different weights")
@@ -78,7 +78,7 @@ class Stage:
         pass
 
     def update(self, version, norm):
-        self._ledger.made(self._tag, version.step)
+        self._home.made(self._host.machine, version.step, self._seconds)
         if self._working:
             for unit in set(self.shard.weights) & set(self._job.trained):
                 self.shard.weights[unit] += ((self._index, self._tag),)
@@ -100,6 +100,9 @@ class Stage:
             if attempt.me in takers:
                 write(unit, self._host.receive(attempt, holder, unit))
 
+    def _computing(self, units):
+        return self._job.pace * self._host.machine.slowness * len(units) / self._job.units
+
     def _pass(self, attempt, plan):
         """Returns the steps that all of the trained units have had, or None on a spare."""
         host, units = self._host, plan.units_of(attempt.me)
@@ -109,7 +112,7 @@ class Stage:
         chain = [attempt.me] if plan.split == "data" else [stage.member for stage in plan.working]
         place = chain.index(attempt.me)
         seen = (host.receive(attempt, chain[place - 1], "forward") if place else {}) | self.shard.weights
-        host.sleep(self._job.pace * host.machine.slowness * len(units) / self._job.units)
+        host.sleep(self._computing(units))
         if attempt.me != chain[-1]:
             host.send(attempt, chain[place + 1], "forward", seen)
             seen = host.receive(attempt, chain[place + 1], "backward")

@@ -6,22 +6,23 @@ import pytest
 from msgspec import structs
 
 from ringlet._pipeline.progress import INITIAL, Version
-from ringlet._pipeline.recovery import inventory
+from ringlet._pipeline.recovery.inventory import Stock
 from ringlet._pipeline.recovery.placement import Placement
 from ringlet._pipeline.recovery.replication import Replication
 from ringlet._pipeline.recovery.snapshots import Snapshots
+from ringlet._pipeline.run import Run
 from ringlet._pipeline.running import director
 from tests.simulator.invariants import Violation
 from tests.simulator.pipeline.search import Setup, explore
 
 
 def go_on_from_a_version_that_is_not_whole(patch):
-    newest_whole = inventory.newest_whole
-    patch.setattr(inventory, "newest_whole", lambda found, units, progress: newest_whole(found, (), progress))
+    init = Stock.__init__
+    patch.setattr(Stock, "__init__", lambda self, inventories, units: init(self, inventories, ()))
 
 
 def start_afresh_after_any_loss(patch):
-    patch.setattr(inventory, "newest_whole", lambda *_: INITIAL)
+    patch.setattr(Stock, "go_back", lambda self, progress: structs.replace(progress, version=INITIAL))
 
 
 def take_a_replayed_step_for_the_first(patch):
@@ -37,7 +38,7 @@ def keep_the_step_count_when_the_weights_go_back(patch):
 
     def skipping(self, attempt):
         move(self, attempt)
-        if reached := len(self.progress.losses):
+        if (reached := len(self.progress.losses)) > self.progress.version.step:
             version = Version(reached, self.progress.run, attempt.tag)
             self.progress = structs.replace(self.progress, version=version)
 
@@ -70,22 +71,40 @@ def write_older_weights_under_the_name_of_newer(patch):
     patch.setattr(Snapshots, "write", stale)
 
 
-# Each mistake, the setup in which a kill shows it, and the invariant that it breaks.
+def leave_without_handing_over(patch):
+    patch.setattr(Replication, "hurry", lambda *_: True)
+
+
+def say_done_before_the_result_is_written(patch):
+    call = Run._call
+
+    def hopeful(self, asked, *rest):
+        places = call(self, asked, *rest)
+        return {"a": "desk"} if asked.task is director.Task.ROLL_CALL else places
+
+    patch.setattr(Run, "_call", hopeful)
+
+
+# Each mistake, the setup and the fault that show it, and the invariant that it breaks.
 BREAKAGES = [
-    (go_on_from_a_version_that_is_not_whole, Setup(2), 13),
-    (start_afresh_after_any_loss, Setup(2), 20),
-    (take_a_replayed_step_for_the_first, Setup(2), 19),
-    (load_a_moved_unit_as_it_was_at_the_start, Setup(2), 17),
-    (keep_the_step_count_when_the_weights_go_back, Setup(2), 17),
-    (remove_the_old_copy_before_the_new_one_has_arrived, Setup(2), 19),
-    (send_no_copy_to_the_next_stage, Setup(2, durable=False), 20),
-    (write_older_weights_under_the_name_of_newer, Setup(2), 19),
+    (go_on_from_a_version_that_is_not_whole, Setup(2), "kill", 13),
+    (start_afresh_after_any_loss, Setup(2), "kill", 20),
+    (take_a_replayed_step_for_the_first, Setup(2), "kill", 19),
+    (load_a_moved_unit_as_it_was_at_the_start, Setup(2), "kill", 18),
+    (keep_the_step_count_when_the_weights_go_back, Setup(2), "kill", 17),
+    (remove_the_old_copy_before_the_new_one_has_arrived, Setup(2), "kill", 19),
+    (send_no_copy_to_the_next_stage, Setup(2, durable=False), "kill", 20),
+    (write_older_weights_under_the_name_of_newer, Setup(2), "kill", 19),
+    (leave_without_handing_over, Setup(2), "sigterm", 20),
+    (say_done_before_the_result_is_written, Setup(2), "kill", 21),
 ]
 
 
-@pytest.mark.parametrize(("mistake", "setup", "invariant"), BREAKAGES, ids=[b[0].__name__ for b in BREAKAGES])
-def test_the_search_finds(monkeypatch, mistake, setup, invariant):
+@pytest.mark.parametrize(
+    ("mistake", "setup", "fault", "invariant"), BREAKAGES, ids=[b[0].__name__ for b in BREAKAGES]
+)
+def test_the_search_finds(monkeypatch, mistake, setup, fault, invariant):
     mistake(monkeypatch)
     with pytest.raises(Violation) as caught:
-        list(explore(setup, ["kill"], stride=3))
+        list(explore(setup, [fault], stride=3))
     assert caught.value.invariant == invariant

@@ -56,6 +56,8 @@ class Plan(Packed, frozen=True):
     micro_batches: Count = 1
     #: The tokens that examples are packed up to. With 0 the program's micro-batches are run as they are.
     capacity: Count = 0
+    #: Seconds between two saves of this machine's layers. 0 if it has no checkpoint folder.
+    saves_every: Count = 0
 
     @property
     def working(self) -> tuple[Assignment, ...]:
@@ -81,7 +83,8 @@ class Plan(Packed, frozen=True):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         packed = f" A micro-batch has up to {self.capacity:,} tokens." if self.capacity else ""
-        return "\n".join([printable(self.reason, 1000) + packed, *lines])
+        saved = f" Each machine saves its layers every {self.saves_every} s." if self.saves_every else ""
+        return "\n".join([printable(self.reason, 1000) + packed + saved, *lines])
 
 
 def in_flight(later_stages: int, micro_batches: int) -> int:

@@ -1,6 +1,7 @@
 """Agreeing on a plan and on the weights to go on from, and moving the units to where the plan has them."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
@@ -13,9 +14,9 @@ from ringlet._pipeline.planning.pace import Paces
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.planning.planner import DoesNotFit, Planner
 from ringlet._pipeline.progress import INITIAL, Progress
-from ringlet._pipeline.recovery import inventory
-from ringlet._pipeline.recovery.inventory import Inventory
+from ringlet._pipeline.recovery.inventory import Inventory, Stock
 from ringlet._pipeline.recovery.replication import Replication
+from ringlet._pipeline.recovery.saving import SAVE_EVERY
 from ringlet._pipeline.running.attempts import Attempt, AttemptFailed, Unanimous
 from ringlet._pipeline.stage import Part, Shard
 from ringlet._text import printable
@@ -59,6 +60,8 @@ class Placement:
         self._members: tuple[str, ...] = ()
         self._tag = ""
         self._inventories: dict[str, Inventory] = {}
+        # The step of a latecomer's checkpoint, which waits until the program asks to train that far.
+        self._ahead = math.inf
         self._links: dict[str, int] = {}
         self._paces = Paces()
         self._loading: tuple[Plan, Background] | None = None
@@ -66,7 +69,8 @@ class Placement:
 
     def tag(self, attempt: Attempt) -> str:
         """Names the inventory that still holds for this attempt's members, if one does."""
-        return self._tag if attempt.runner is self._runner and attempt.members == self._members else ""
+        holds = attempt.runner is self._runner and attempt.members == self._members
+        return self._tag if holds and not len(self.progress.losses) < self._ahead <= self.goal else ""
 
     def take_inventory(self, attempt: Attempt) -> None:
         """Take stock after a loss or a join, and plan anew."""
@@ -88,14 +92,17 @@ class Placement:
             else None,
             (shard.version, shard.units) if shard.version else None,
             list(self._snapshots.holdings().items()),
+            self.goal,
         )
         inventories = self._inventories = attempt.gather(own, Inventory)
         standings = {member: each.standing for member, each in inventories.items() if each.standing}
         senior = max(standings, key=standings.__getitem__, default=None)
         attempt.require_equal({member: each.identity for member, each in inventories.items()}, senior)
-        progress = self._continued(attempt, senior) if senior else self._resumed(attempt)
+        progress = self._agree(attempt, senior)
         if shard.version != progress.version:
             self._replication.saving.keep_live(self.progress.losses)
+        if progress.version != self.progress.version:
+            self._replication.copied = progress.version.step
         outcome = attempt.share(attempt.members[0], lambda: self._choose(running=bool(senior)), Plan | str)
         if isinstance(outcome, str) and not senior:
             raise Unanimous(DoesNotFit(printable(outcome, 2000)))
@@ -202,26 +209,37 @@ class Placement:
             self._paces.lengthen()
             self._announce(better)
 
+    def retreat(self) -> bool:
+        """After a step that is not finite. A lower rate cannot mend weights that have already diverged."""
+        version = self.progress.version
+        if not self.progress.new_rate or version != self.progress.origin:
+            return False
+        self._replication.reset()
+        self._replication.saving.finish()
+        if (record := self._snapshots.folder(version) / "run.json").exists():
+            self._snapshots.set_aside(record, "its weights have diverged")
+        self._shard.keep((), INITIAL)
+        self.progress, self._tag = replace(self.progress, run=""), ""
+        return True
+
     def close(self) -> None:
         if self._loading:
             self._loading[1].cancel(LOADING_PATIENCE)
 
-    def _continued(self, attempt: Attempt, senior: str) -> Progress:
-        progress: Progress = attempt.share(senior, lambda: self.progress, Progress)
-        version = inventory.newest_whole(self._inventories.values(), self._replication.units, progress)
-        if version.step < progress.version.step:
-            log.warning("going back from step %d to the copy of step %d", len(progress.losses), version.step)
-        return replace(progress, version=version)
-
-    def _resumed(self, attempt: Attempt) -> Progress:
-        version = inventory.newest_whole(self._inventories.values(), self._replication.units, None)
-        losses: list[float] | None = []
-        if version.step:
-            found = attempt.gather(self._snapshots.losses(version), list[float] | None)  # type: ignore[arg-type]
-            if not (losses := next(filter(None, found.values()), None)):
-                raise AttemptFailed  # The damaged files have been set aside.
-            log.info("resuming from the checkpoint of step %d", version.step)
-        return Progress(attempt.tag, version, version, losses or [])
+    def _agree(self, attempt: Attempt, senior: str | None) -> Progress:
+        """On the step and the weights to go on from."""
+        stock, progress = (
+            Stock(self._inventories, self._replication.units),
+            Progress("", INITIAL, INITIAL, []),
+        )
+        if senior:
+            progress = attempt.share(senior, lambda: self.progress, Progress)
+        if version := stock.ahead_of(progress):
+            progress = stock.resume(attempt, progress, version, self._snapshots, self.progress.losses)
+        else:
+            progress = stock.go_back(progress)
+        self._ahead = stock.next_after(len(progress.losses))
+        return replace(progress, run=progress.run or attempt.tag)
 
     def _choose(self, *, running: bool) -> Plan | str:
         try:
@@ -250,6 +268,7 @@ class Placement:
                 [(stage.member, stage.units, stage.recompute) for stage in plan.stages],
             )
 
+        plan = replace(plan, saves_every=SAVE_EVERY * self._snapshots.durable)
         previous, self.coming, self.announced = self.announced, plan, plan
         if previous is None or layout(previous) != layout(plan):
             log.info("%s", plan)

@@ -1,7 +1,7 @@
 """Keeping a recent copy of every unit's trained state on a second machine, and in every checkpoint folder."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from enum import IntEnum
 
 from ringlet._pipeline.host import Background, Host
@@ -47,12 +47,16 @@ class Replication:
         self._nbytes = sum(unit.state_bytes for unit in work.units)
         #: The latest version that these members have copied.
         self.whole = INITIAL
+        #: The step that a loss would take the run back to.
+        self.copied = 0
         self.durable = host.snapshots.durable
         #: Copies in a row that did not arrive.
         self.failures = 0
         self._pending: Version | None = None
         self._work: Background | None = None
         self._due_at = 0.0
+        # The members that the latest copy does not count on, as they are leaving.
+        self._leavers: Set[str] = set()
 
     def reset(self) -> None:
         """The members or the plan have changed, so a new copy is due. What has arrived stays."""
@@ -60,7 +64,7 @@ class Replication:
             self._work.cancel()
         self.saving.reset()
         self.whole, self._pending, self._work, self._due_at = INITIAL, None, None, 0.0
-        self.failures = 0
+        self.failures, self._leavers = 0, set()
 
     def state(self, step: int, patience: float | None = 0.0) -> Copy:
         try:
@@ -88,10 +92,16 @@ class Replication:
             self._snapshots.prune(
                 self._pending, older[-1:] if self._snapshots.durable and self._nbytes <= SMALL_BYTES else ()
             )
-            self.whole = self._pending
+            self.whole, self.copied = self._pending, self._pending.step
         self._pending = self._work = None
         self.failures = self.failures + 1 if Copy.FAILED in states else 0
         return Copy.FAILED in states or Copy.WANTED in states or set(states) == {Copy.RESTED}
+
+    def expect_to_lose(self, leavers: Set[str]) -> None:
+        """The next copy gives the first of the other members all that it will need."""
+        if leavers != self._leavers:
+            self.reset()
+            self._leavers = leavers
 
     def hurry(self, attempt: Attempt, plan: Plan | None, version: Version, losses: list[float]) -> bool:
         """Whether `version` is whole. If not, its copy goes ahead of an older one."""
@@ -111,6 +121,10 @@ class Replication:
                 wanted = [
                     unit for unit in plan.units_of(order[order.index(attempt.me) - 1]) if unit in self.units
                 ]
+        stayers = [member for member in attempt.members if member not in self._leavers]
+        if self._leavers and stayers[:1] == [attempt.me]:
+            kept = {unit for member in stayers for unit in plan.units_of(member)} if plan else ()
+            wanted = [unit for unit in self.units if unit in wanted or unit not in kept]
         holders = self.publish(attempt, version, wanted, losses, plan)
         others, writing = set(wanted) - set(self.saving.live(version)), self.saving.writing
 

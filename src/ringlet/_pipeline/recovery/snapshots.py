@@ -37,6 +37,8 @@ class Record(msgspec.Struct, frozen=True):
     format: int
     identity: dict[str, str] = {}
     losses: list[float] = []
+    #: What the members had to agree on. Release 0.1.0 did not keep it.
+    settings: dict[str, str] = {}
 
 
 class Snapshots:
@@ -47,16 +49,22 @@ class Snapshots:
         folder: str | os.PathLike[str] | None,
         identity: Mapping[str, str],
         former: Mapping[str, str] = {},
+        settings: Mapping[str, str] = {},
+        fixed: Collection[str] = (),
     ) -> None:
-        """`former` leads from a value that older checkpoints have in their identity to today's."""
-        self.durable, self._identity = folder is not None, dict(identity)
+        """Refuses a folder with another `identity`, or another value for one of the `settings` in `fixed`.
+
+        `former` leads from a value that older checkpoints have in their identity to today's.
+        """
+        self.durable, self._identity, self._settings = folder is not None, dict(identity), dict(settings)
         with self._disk(folder or tempfile.gettempdir()):
             self._root = self._temporary_folder() if folder is None else Path(folder)
             self._root.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self._root).close()
         for version in self.holdings():
-            stored = record.identity if (record := self._record(version)) else identity
-            if other := differences({name: former.get(was, was) for name, was in stored.items()}, identity):
+            record = self.record(version) or Record(FORMAT, self._identity)
+            stored = {name: former.get(was, was) for name, was in record.identity.items()}
+            if other := differences(stored, identity) or self.changes(record.settings, fixed):
                 raise MismatchError(
                     f"The checkpoint in {self._root} is of another job: it differs in {other}. "
                     "To start afresh, use another folder."
@@ -74,20 +82,23 @@ class Snapshots:
                 )
         return found
 
+    def folder(self, version: Version) -> Path:
+        return self._root / version.folder
+
     def path(self, version: Version, unit: int) -> Path:
         return self._root / version.folder / f"unit-{unit:04d}.safetensors"
 
-    def losses(self, version: Version) -> list[float] | None:
-        record = self._record(version)
-        return record.losses if record and len(record.losses) == version.step else None
+    def changes(self, stored: Mapping[str, str], names: Collection[str] | None = None) -> str:
+        """How the settings, or those with these names, differ from what a checkpoint has `stored`."""
+        known = [name for name in self._settings if name in stored and (names is None or name in names)]
+        return differences({name: stored[name] for name in known}, {n: self._settings[n] for n in known})
 
     def begin(self, version: Version, losses: list[float]) -> None:
         """Before the first of a version's units."""
         if not (file := self._root / version.folder / "run.json").exists():
             with self.creating(file) as temporary:
-                temporary.write_bytes(
-                    msgspec.json.encode(Record(FORMAT, self._identity, losses[: version.step]))
-                )
+                record = Record(FORMAT, self._identity, losses[: version.step], self._settings)
+                temporary.write_bytes(msgspec.json.encode(record))
 
     def write(self, version: Version, unit: int, save: Callable[[Path], None]) -> None:
         if not (file := self.path(version, unit)).exists():
@@ -143,7 +154,7 @@ class Snapshots:
         if not self.durable:
             self._remove()
 
-    def _record(self, version: Version) -> Record | None:
+    def record(self, version: Version) -> Record | None:
         file = self._root / version.folder / "run.json"
         try:
             record = msgspec.json.decode(file.read_bytes(), type=Record)
@@ -156,6 +167,9 @@ class Snapshots:
             raise RingletError(
                 f"{file} has format {record.format}, and this ringlet reads {FORMAT}. Upgrade it."
             )
+        if len(record.losses) != version.step:
+            self.set_aside(file, f"it has the losses of {len(record.losses)} steps")
+            return None
         return record
 
     def _temporary_folder(self) -> Path:

@@ -43,7 +43,7 @@ class Attempt:
         self.members, self.me = self.runner.members, self.node.id
         #: The same on all members, and in no other attempt of any run.
         self.tag = hashlib.sha256(
-            repr((self.runner.membership.view.group, self.members, self.runner.done)).encode()
+            repr((self.runner.membership.released.group, self.members, self.runner.done)).encode()
         ).hexdigest()[:12]
 
     def gather(self, value: object, kind: type[T]) -> dict[str, T]:
@@ -130,6 +130,7 @@ class Attempts:
 
     def __init__(self, peers: Peers, steps: Generator[Step, None, None]) -> None:
         self._peers, self._steps = peers, steps
+        self.closed = False
 
     def run(self, body: Callable[[Attempt], T]) -> T | None:
         """None if the attempt failed, or this member was evicted in it."""
@@ -152,4 +153,5 @@ class Attempts:
         return None
 
     def close(self) -> None:
+        self.closed = True
         self._steps.close()

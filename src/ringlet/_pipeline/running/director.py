@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ringlet._errors import MismatchError, PeerLost, RingletError
 from ringlet._pipeline.host import Host
 from ringlet._pipeline.planning.plan import Plan
-from ringlet._pipeline.progress import Position, Report, Version
+from ringlet._pipeline.progress import Position, Report, Stopped, Version, Wish
 from ringlet._pipeline.recovery.placement import TRIES, Placement
 from ringlet._pipeline.recovery.replication import Copy, Replication
 from ringlet._pipeline.recovery.saving import Save
@@ -33,6 +33,7 @@ class Task(IntEnum):
     EVALUATE = 3
     GENERATE = 4
     GATHER = 5
+    ROLL_CALL = 6
 
 
 class Call(Packed, frozen=True):
@@ -56,6 +57,13 @@ class Opening(Packed, frozen=True):
     copy: Copy
     save: Save
     out_of_patience: bool
+    wish: Wish
+    #: In a roll call.
+    answer: str | None
+
+
+class Diverged(Unanimous):
+    pass
 
 
 class Receiver:
@@ -76,9 +84,18 @@ class Director:
         self._host, self._stage, self._placement, self._replication = host, stage, placement, replication
         self._next_report = 0.0
 
-    def direct(self, attempt: Attempt, call: Call | None, receiver: Receiver | None = None) -> Any:
+    def direct(
+        self, attempt: Attempt, call: Call | None, receiver: Receiver | None, answer: str | None
+    ) -> Any:
         """Returns the result of `call`, if this attempt has completed it."""
-        placement, replication, stage = self._placement, self._replication, self._stage
+        placement, replication, stage, brake = (
+            self._placement,
+            self._replication,
+            self._stage,
+            self._host.brake,
+        )
+        if placement.progress.report:
+            brake.at_stake = placement.progress.version.step - replication.copied
         # Nobody sends in this attempt before it is open, so what is here is left from a failed one.
         self._host.drop_messages()
         saving, inventory = call is not None and call.task is Task.SAVE, placement.tag(attempt)
@@ -91,11 +108,19 @@ class Director:
             replication.state(placement.progress.version.step, IDLE_SECONDS * saving),
             replication.saving.state(placement.progress.version),
             waited > self._host.peers.settings.stall_timeout,
+            brake.wish,
+            answer,
         )
         openings = attempt.gather(own, Opening)
+        leavers = {member for member, opening in openings.items() if opening.wish}
+        if any(opening.wish is Wish.STOP for opening in openings.values()):
+            leavers = set(openings)
+            brake.pull(Wish.STOP)  # It holds even if the member that asked for it is lost.
         if {opening.inventory for opening in openings.values()} != {inventory} or not inventory:
             self._next_report = 0.0
             return placement.take_inventory(attempt)
+        if leavers:
+            return self._hand_over(attempt, leavers, [opening.copy for opening in openings.values()])
         if placement.coming and (not placement.plan or all(s.prepared for s in openings.values())):
             return placement.move(attempt)
         plan, progress = placement.plan, placement.progress
@@ -127,6 +152,8 @@ class Director:
             result = max(
                 attempt.conclude(lambda: stage.generate(attempt, plan, *asked), list[Count]).values()
             )
+        elif chosen.task is Task.ROLL_CALL:
+            result = {m: s.answer for m, s in openings.items() if s.call == chosen and s.answer is not None}
         else:
             taken = {m: s.taken for m, s in openings.items() if s.call == chosen and s.taken is not None}
             attempt.conclude(lambda: stage.gather(attempt, plan, taken, receiver), type(None))
@@ -142,6 +169,8 @@ class Director:
             m: each for m, each in asked.items() if each.task is not Task.TRAIN and each.position >= reached
         }
         first = min(calls.values(), key=lambda call: call.position, default=None)
+        if first and first.position[0] > len(self._placement.progress.losses):
+            return Call(Task.TRAIN, reached)  # It comes from a group that had got further.
         if first is None or first.position[0] > reached[0]:
             return next((each for each in asked.values() if each.task is Task.TRAIN), first)
         if any(call.position == first.position and call != first for call in calls.values()):
@@ -161,7 +190,13 @@ class Director:
         progress = placement.progress
         version = Version(progress.version.step + 1, progress.run, attempt.tag)
         log.debug("step %d begins", version.step)
-        loss, norm, parts = self._train(attempt, plan, version)
+        self._host.brake.at_stake = self._host.brake.at_stake or 0
+        try:
+            loss, norm, parts = self._train(attempt, plan, version)
+        except Diverged:
+            if placement.retreat():
+                return
+            raise
         if version.step > len(progress.losses):
             seconds = self._host.now() - started
             report = Report(
@@ -181,7 +216,7 @@ class Director:
             attempt.require_equal({member: part.facts for member, part in parts.items()}, attempt.members[0])
             loss, norm = sum(part.loss for part in parts.values()), stage.combine(attempt, plan, parts)
             if not math.isfinite(loss + norm):
-                raise Unanimous(
+                raise Diverged(
                     RingletError(
                         f"Step {version.step} has a loss of {loss:.4g} and a gradient of norm {norm:.4g}, "
                         "so it was not applied. Lower the learning rate, or look at that step's examples."
@@ -192,6 +227,21 @@ class Director:
             raise
         stage.update(version, norm)
         return loss, norm, parts
+
+    def _hand_over(self, attempt: Attempt, leavers: set[str], copies: list[Copy]) -> None:
+        """Training pauses until its latest step is in every checkpoint folder, and with those who stay."""
+        plan, progress, replication = self._placement.plan, self._placement.progress, self._replication
+        replication.note(copies)
+        replication.expect_to_lose(leavers)
+        if plan:
+            self._stage.align(attempt, plan)
+        if replication.failures >= TRIES:
+            log.warning("step %d could not be handed over", progress.version.step)
+        elif not replication.hurry(attempt, plan, progress.version, progress.losses):
+            return self._host.sleep(IDLE_SECONDS / 10)
+        if attempt.me in leavers:
+            self._host.brake.at_stake = progress.version.step - replication.copied
+            raise Stopped
 
     def _wait(self, attempt: Attempt, out_of_patience: bool) -> None:
         """These members cannot hold the model. They save it, and wait for another."""

@@ -1,5 +1,6 @@
 """The units that this machine holds, with their gradients and the optimiser's state."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -13,6 +14,21 @@ from ringlet.torch._stage.model import Model
 from ringlet.torch._stage.optimizer import Optimizer
 from ringlet.torch._stage.tensor_files import open_tensors, save_tensors
 from ringlet.torch._stage.units import Unit, digest_of
+
+
+@contextlib.contextmanager
+def reading_state(file: Path) -> Iterator[Callable[[str], Tensor]]:
+    """Gives the tensors of a unit's file by name. Raises `OSError` if one is damaged."""
+
+    def read(name: str) -> Tensor:
+        tensor: Tensor = tensors.get_tensor(name)
+        if digest_of([tensor]) != digests.get(name):
+            raise OSError(f"{name} does not match its digest")
+        return tensor
+
+    with open_tensors(file) as tensors:
+        digests = tensors.metadata() or {}
+        yield read
 
 
 class TorchShard:
@@ -61,16 +77,7 @@ class TorchShard:
             self._frozen.add(unit)
 
     def load_state(self, unit: int, file: Path | None) -> None:
-        def read(name: str) -> Tensor:
-            tensor: Tensor = tensors.get_tensor(name)
-            if digest_of([tensor]) != digests.get(name):
-                raise OSError(f"{name} does not match its digest")
-            return tensor
-
-        if file is None:
-            return self._load_state(unit, None)
-        with open_tensors(file) as tensors:
-            digests = tensors.metadata() or {}
+        with reading_state(file) if file else contextlib.nullcontext() as read:
             self._load_state(unit, read)
 
     def capture(self, unit: int, *, copy: bool) -> Callable[[Path], None]:
