@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from ringlet._cli import main
 from tests.finetune import tiny
+from tests.finetune.encoded import chat
 from tests.finetune.hub import NAME, serving
 from tests.finetune.plain import events
 
@@ -57,6 +58,19 @@ def test_it_downloads_only_the_header_of_the_weights(model, tmp_path, monkeypatc
         result = run(NAME, tiny.save_chats(tmp_path / "chats.jsonl", 8), "--dry-run")
     header = 8 + int.from_bytes((model / "model.safetensors").read_bytes()[:8], "little")
     assert events(result.stdout, "dry_run")[0]["fits"] and hub.weights_sent() <= header
+
+
+def test_the_result_has_the_template_that_tools_were_trained_with(tmp_path):
+    model, calls = tiny.save_model(tmp_path / "model"), tmp_path / "calls.jsonl"
+    listing = "{% for tool in tools %}{{ tool.function.name }}{% endfor %}" + tiny.CHATML
+    tiny.tokenizer({"default": tiny.CHATML, "tool_use": listing}).save_pretrained(model)
+    tools = [{"type": "function", "function": {"name": "sings"}}]
+    calls.write_text("\n".join(json.dumps({"messages": chat(w, "dog"), "tools": tools}) for w in tiny.WORDS))
+    run(model, calls, "--steps", 1, "--batch-size", 1, "--size", 1, "--output", out := tmp_path / "out")
+    tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(out)
+    trained = tokenizer.decode(json.loads((out / "validation.jsonl").read_text())["input_ids"])
+    asked = tokenizer.apply_chat_template(chat("a"), tools=tools, tokenize=False)
+    assert trained.startswith("sings<|start|>") and asked.startswith("sings<|start|>")
 
 
 def test_an_end_token_that_was_never_trained_is_replaced_in_the_examples_and_the_result(tmp_path):

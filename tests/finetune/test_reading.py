@@ -111,7 +111,7 @@ def test_optional_columns_and_plain_text(tmp_path):
 GOOD = lines(ROWS[:2])
 FAULTS = [
     ("a.jsonl", GOOD + '\n{"prompt": "a", "completion": "b"\n' + GOOD, "line 4: not valid JSON"),
-    ("a.json", json.dumps(ROWS, indent=1).replace('"007"', "007"), "line 8: not valid JSON"),
+    ("a.json", json.dumps(ROWS, indent=1).replace('"007"', "007"), "line 6: not valid JSON: .* in line 8"),
     (
         "a.jsonl",
         GOOD + '{"prompt": "a"}',

@@ -77,7 +77,9 @@ class Reader:
                 found = _NOT_TEXT.search(chunk)
                 line += chunk.count("\n", 0, found.start() if found else None)
                 if found:
-                    raise BadData(f"line {line}: it is not text in UTF-8. Save the file in that encoding")
+                    raise BadData(
+                        f"line {line}: it is not text in UTF-8, or has zero bytes. Save it as UTF-8"
+                    )
                 if may_stop and self._size + len(chunk) > rows.MAX_BYTES:
                     return
                 self._count(len(chunk))

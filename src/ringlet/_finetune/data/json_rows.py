@@ -25,17 +25,15 @@ def json_rows(chunks: Iterator[str], given: Given) -> Iterator[Row]:
     while scanner.more():
         place = f"line {scanner.line}"
         try:
-            value = scanner.value(in_list=False)
+            value = scanner.value()
         except BadData:  # A list may be of any size, and its fault is in one of its items.
             opening = scanner.take(_OPENING) if first else None
             if not opening or are_columns([opening["name"] or ""], given):
                 raise
             yield from _numbered(scanner.items())
             return
-        if first and not scanner.more() and (items := _items(value, given)) is not None:
-            yield from _numbered(items)
-        else:
-            yield Row(place, value)
+        items = _items(value, given) if first and not scanner.more() else None
+        yield from [Row(place, value)] if items is None else _numbered(items)
         first = False
 
 
@@ -77,20 +75,20 @@ class _Scanner:
 
     def items(self) -> Iterator[Any]:
         while self.more():
-            yield self.value(in_list=True)
+            yield self.value()
             if not (self.more() and self.take(_COMMA)):
                 break
         if not self.take(_CLOSING) or self.more():
-            raise self._fault("expecting ',' or the end of one list", self._at, True)
+            raise self._fault("expecting ',' or the end of one list", self._at)
 
-    def value(self, in_list: bool) -> Any:
+    def value(self) -> Any:
         place = f"line {self.line}"
         try:
             value, end = _DECODER.raw_decode(self._text, self._at)
         except json.JSONDecodeError as error:
             reached = len(self._text) if error.msg.startswith("Unterminated") else error.pos
             if reached - self._at < rows.MAX_ROW_BYTES - 10:
-                raise self._fault(error.msg.removesuffix(" at").lower(), error.pos, in_list) from None
+                raise self._fault(error.msg.removesuffix(" at").lower(), error.pos) from None
             raise too_long(place) from None
         except (RecursionError, ValueError):
             raise BadData(f"{place}: the JSON is nested too deeply or has too long a number") from None
@@ -103,11 +101,11 @@ class _Scanner:
         self.line += self._text.count("\n", self._at, end)
         self._at = end
 
-    def _fault(self, fault: str, at: int, in_list: bool) -> BadData:
-        """In a list the fault is where the parser stopped. A row's may show only in the next row."""
+    def _fault(self, fault: str, at: int) -> BadData:
+        """It names the line where the row starts, as a fault may show only in the next row."""
         near = printable(" ".join(self._text[max(self._at, at - 20) : at + 20].split()))
         line = self.line + self._text.count("\n", self._at, at)
         return BadData(
-            f"line {line if in_list else self.line}: not valid JSON: {fault} in line {line}, near '{near}'. "
+            f"line {self.line}: not valid JSON: {fault} in line {line}, near '{near}'. "
             "Look for a missing quote or bracket, a comment, or a comma after the last item"
         )

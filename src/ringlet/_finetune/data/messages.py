@@ -85,9 +85,8 @@ def link_calls(messages: list[Message], tools: list[Any]) -> None:
             # JSON that was exported from Arrow still has the other tools' arguments, as nulls.
             declared = as_text([t for t in tools if f'"name": "{function["name"]}"' in as_text(t)])
             if tools and isinstance(given := function["arguments"], dict):
-                function["arguments"] = {
-                    k: v for k, v in given.items() if v is not None or f'"{k}"' in declared
-                }
+                for name in [name for name in given if given[name] is None and f'"{name}"' not in declared]:
+                    del given[name]
         if message["role"] == "tool" and waiting:
             answered = message.setdefault("tool_call_id", next(iter(waiting)))
             message["name"] = waiting.pop(str(answered), None) or message.get("name", "")
