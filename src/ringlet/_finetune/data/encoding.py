@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from ringlet._finetune.data.examples import Examples
 from ringlet._finetune.data.records import Record, Text
 from ringlet._finetune.data.rows import BadData
 from ringlet._finetune.data.stopping import Stopping
+from ringlet._text import listed
 from ringlet._training.data.permutation import permute
 
 log = logging.getLogger("ringlet")
@@ -24,7 +26,6 @@ REPORT_EVERY = 10.0
 VALIDATION_SHARE = 0.05
 # A text file is tokenised in pieces of this many characters, as a tokenizer takes 100 bytes for each.
 _PIECE = 1 << 20
-_PLACES_SHOWN = 3
 _DIVIDED = "made into an example for each answer, as earlier answers look different in a later prompt"
 
 T = TypeVar("T")
@@ -73,7 +74,7 @@ def encode(
                 yield kept
 
     def notes() -> list[str]:
-        return [f"{_rows(len(places))} {what} ({_places(places)})" for what, places in remarks.items()]
+        return [f"{_rows(len(places))} {what} ({listed(places)})" for what, places in remarks.items()]
 
     # One text file may give more examples than are wanted.
     rows, held = (list(itertools.islice(rows_of(part), source.max_examples)) for part in source[:2])
@@ -137,24 +138,13 @@ def tokenise(passage: Passage, tokenizer: Any, exact: bool = True) -> Encoded:
 def _windows(text: str, tokenizer: Any, length: int) -> Iterator[Encoded]:
     begin = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
     text = text.removeprefix(tokenizer.bos_token if begin else "").removesuffix(tokenizer.eos_token)
-    pieces = (
-        tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
-        for piece in _reporting(list(_pieces(text)))
-    )
+    # Each piece ends with a line, if it holds the end of one.
+    cut = re.findall(rf"(?s).{{1,{_PIECE}}}\Z|.{{0,{_PIECE - 1}}}\n|.{{{_PIECE}}}", text)
+    pieces = (tokenizer(p, add_special_tokens=False, verbose=False)["input_ids"] for p in _reporting(cut))
     ids = itertools.chain(itertools.chain.from_iterable(pieces), [tokenizer.eos_token_id])
     while part := list(itertools.islice(ids, length - len(begin))):
         if len(window := np.array(begin + part, np.int32)) > 1:
             yield window, np.arange(len(window)) > 0
-
-
-def _pieces(text: str) -> Iterator[str]:
-    start = 0
-    while start < len(text):
-        end = start + _PIECE
-        if end < len(text):
-            end = text.rfind("\n", start, end) + 1 or end
-        yield text[start:end]
-        start = end
 
 
 def _hold_out(rows: Rows, seed: int, by_content: bool) -> tuple[Rows, Rows]:
@@ -178,7 +168,3 @@ def _key(row: list[Encoded]) -> bytes:
 
 def _rows(count: int) -> str:
     return "1 row was" if count == 1 else f"{count:,} rows were"
-
-
-def _places(places: list[str]) -> str:
-    return ", ".join(places[:_PLACES_SHOWN]) + ", ..." * (len(places) > _PLACES_SHOWN)

@@ -18,7 +18,7 @@ _NAMES = {
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 # A whole chat in one string, as Anthropic's preference data and Glaive's tool calls have it.
-_TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n+)(Human|Assistant|USER|ASSISTANT|FUNCTION RESPONSE): ?")
+_TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant|USER|ASSISTANT|FUNCTION RESPONSE): ?")
 _EXCHANGES = ({"human", "assistant"}, {"user", "assistant"}, {"input", "output"}, {"prompt", "response"})
 # A message is not trained on if one of the first is false, or one of the second is true.
 _MARKS = ("weight", "loss", "loss_weight", "loss_mask", "train", "training", "trainable")
