@@ -134,8 +134,9 @@ def trl_script(name, job):
 @click.option(
     "--warm-up", type=click.IntRange(min=1), default=1, show_default=True, help="Steps that are not."
 )
+@click.option("--threads", type=click.IntRange(min=1), default=len(harness.cores()), help="[all cores]")
 @click.option("--avx2", is_flag=True, help="Hold oneDNN and torch to AVX2, which has no bfloat16.")
-def main(model, device, contenders, commit, mean, batch, steps, warm_up, avx2):
+def main(model, device, contenders, commit, mean, batch, steps, warm_up, threads, avx2):
     source = model if Path(model).exists() else fetch(shapes.TOKENIZER if model in shapes.SHAPES else model)
     harness.enter_private_network()
     rows, speeds = [], []
@@ -151,6 +152,7 @@ def main(model, device, contenders, commit, mean, batch, steps, warm_up, avx2):
         job |= {"steps": warm_up + steps, "batch": batch, "longest": 2 * mean}
         for name in contenders + [commit] * bool(commit):
             env = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"} if avx2 else {}
+            env |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
             if name == commit:
                 env["PYTHONPATH"] = f"{build(commit, local.directory / 'commit')}:{ROOT}"
             started = time.time()

@@ -52,8 +52,8 @@ class Shard(Protocol):
 class Stage(Protocol):
     """Computes this member's share of a plan. Every member makes each call, even one that stands by.
 
-    Those that a step is made of come first, in their order. A method that sends to other stages raises
-    `MemberLost`, and makes no collective. The others may make collectives, which raise `AttemptFailed`.
+    Those that a step is made of come first, in their order. A method that sends to other stages may
+    raise `MemberLost`, once it has made all of its collectives. The others may raise `AttemptFailed`.
     """
 
     @property

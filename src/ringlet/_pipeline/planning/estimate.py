@@ -15,6 +15,8 @@ Table = npt.NDArray[np.float64]
 # What freed activations leave unusable in the allocator, and what the network's buffers take.
 FRAGMENTATION = 1.25
 BUFFER_BYTES = 24 << 20
+# The share of its last micro-batch's time in which a machine's gradients can travel.
+BESIDE_GRADIENTS = 0.45
 
 
 class Cost(Packed, frozen=True):

@@ -85,11 +85,13 @@ class Splits:
 
     def _data_seconds(self, seconds: Sequence[float], believed: Sequence[float] = ()) -> float:
         """`believed` are the seconds that the micro-batches are dealt by, if those are not the true ones."""
-        takers = estimate.deal([1] * self._work.micro_batches, believed or seconds)
+        pieces = self._work.tokens.examples if self._work.tokens else self._work.micro_batches
+        takers, size = estimate.deal([1] * pieces, believed or seconds), self._work.micro_batches / pieces
         count, gradients = len(seconds), sum(unit.trained_bytes for unit in self._work.units)
         summing = 2 * (count - 1) / count * 8 * gradients / self.slowest_link()
         summing *= self._work.share_sent(32)
-        computing = max(takers.count(place) * each for place, each in enumerate(seconds))
+        computing = max(takers.count(place) * size * each for place, each in enumerate(seconds))
+        summing = max(summing - estimate.BESIDE_GRADIENTS * min(computing, *seconds), summing / 16)
         if self._work.compression == "auto":
             summing = min(summing, ROUNDS_COST * computing)
         return float(computing + summing)

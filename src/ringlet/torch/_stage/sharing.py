@@ -1,15 +1,15 @@
 """How a pipeline's steps are shared under `compression=`: what travels, and in how many bits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ringlet._api import Group
 from ringlet._collectives.all_reduce import NEGLIGIBLE_WEIGHT
 from ringlet._collectives.compression import Compression
+from ringlet._group.future import Future
 from ringlet._pipeline.planning import estimate
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.running.attempts import Attempt
@@ -17,12 +17,11 @@ from ringlet._training.averaging.chooser import Chooser
 from ringlet._training.averaging.ladder import ACTIVATIONS, AUTO, LADDER, WITHOUT_ROUNDS, Rung, Traffic
 from ringlet._training.averaging.streamed_rounds import StreamedRounds
 from ringlet._training.averaging.switch import Switch
+from ringlet.torch._stage.gradient_sum import GradientSum, buckets, with_zeros
 from ringlet.torch._stage.model import Model
 from ringlet.torch._stage.shard import TorchShard
-from ringlet.torch._stage.units import digest_of
+from ringlet.torch._stage.units import Unit, digest_of
 
-# Tensors are summed this many values at a time, as a sum needs room for its result.
-BUCKET = 2 << 20
 # The share of a step in which activations can travel. The rest fills and drains the pipeline.
 BESIDE_ACTIVATIONS = 0.25
 
@@ -65,8 +64,11 @@ class Sharing:
             self.stream.send()
 
     def note_step(self, plan: Plan, seconds: float) -> None:
-        """`seconds` are the busiest member's. Gradients leave only once all are made."""
-        self.chooser.note_step(seconds, BESIDE_ACTIVATIONS * seconds * (plan.split != "data"), seconds)
+        """`seconds` are the busiest member's."""
+        backward = estimate.BESIDE_GRADIENTS * min(len(plan.working) / plan.micro_batches, 1)
+        self.chooser.note_step(
+            seconds, seconds * (backward if plan.split == "data" else BESIDE_ACTIVATIONS), seconds
+        )
 
     def end_step(self, examples: float) -> None:
         """After the update."""
@@ -81,20 +83,28 @@ class Sharing:
         if self.stream and self._apart:
             self.stream.finish()
             attempt.check_contributors()
-            self._average(attempt, plan, self._statistics(plan, attempt))
+            self.average_statistics(attempt, plan)
             self._apart = False
 
-    def sum_gradients(self, attempt: Attempt, plan: Plan) -> None:
-        """Running statistics are averaged. A member that holds nothing adds zeros."""
-        working, workers = bool(plan.units_of(attempt.me)), len(plan.working)
-        gradients = self._shard.gradients() if working else self._trained_shapes()
-        statistics = [each.div_(workers) if working else each for each in self._statistics(plan, attempt)]
-        if self.method:
-            for number, bucket in enumerate(_buckets(gradients)):
-                feedback = self._feedback.setdefault(number, Compression(self.method))
-                self._all_reduce(attempt, bucket, compression=feedback)
-        for bucket in _buckets(statistics if self.method else gradients + statistics):
-            self._all_reduce(attempt, bucket)
+    def gradient_sum(self, attempt: Attempt, plan: Plan) -> GradientSum:
+        """It has nothing to sum unless several members run the whole model, and not in streamed rounds."""
+
+        def weights(units: Sequence[Unit]) -> list[Tensor]:
+            slots = [slot for unit in units for slot in unit.slots.values() if slot.trained]
+            return [slot.value if plan.units_of(attempt.me) else slot.meta for slot in reversed(slots)]
+
+        def start(number: int, bucket: list[Tensor]) -> Future[Any]:
+            feedback = self._feedback.setdefault(number, Compression(self.method)) if self.method else None
+            return self._group.all_reduce_async(bucket, compression=feedback)
+
+        units = (
+            self._model.units if plan.split == "data" and len(plan.working) > 1 and not self.stream else []
+        )
+        return GradientSum(weights(units[1:-1]), weights(units[:1] + units[1:][-1:]), start)
+
+    def average_statistics(self, attempt: Attempt, plan: Plan) -> None:
+        if len(plan.working) > 1:
+            self._average(attempt, plan, self._statistics(plan, attempt))
 
     def _enter(self, attempt: Attempt, plan: Plan) -> None:
         if plan is self._plan:
@@ -131,12 +141,8 @@ class Sharing:
             return LADDER if len(plan.working) == members else WITHOUT_ROUNDS, Traffic(sizes, 32, members)
         sent = max((self._outputs[stage.stop - 1] for stage in plan.working[:-1]), default=0)
         sent += self._outputs[0] * (self._work.tied and len(plan.working) == 2)
-        values = (
-            (self._work.tokens.count if self._work.tokens else self._work.micro_batches)
-            * sent
-            * 8
-            // self._work.bits
-        )
+        count = self._work.tokens.count if self._work.tokens else self._work.micro_batches
+        values = count * sent * 8 // self._work.bits
         return ACTIVATIONS, Traffic((values,), self._work.bits, min(members, 2))
 
     def _expected_seconds(self, plan: Plan) -> float:
@@ -160,26 +166,8 @@ class Sharing:
             if len(set(digests.values()) - {""}) > 1:
                 self._average(attempt, plan, tensors)
 
-    def _all_reduce(self, attempt: Attempt, tensors: list[Tensor], op: str = "sum", **options: Any) -> None:
-        self._group.all_reduce(tensors, op, **options)
-        attempt.check_contributors()
-
     def _average(self, attempt: Attempt, plan: Plan, tensors: list[Tensor]) -> None:
-        for bucket in _buckets(tensors):
-            self._all_reduce(
-                attempt, bucket, "mean", weight=1.0 if plan.units_of(attempt.me) else NEGLIGIBLE_WEIGHT
-            )
-
-
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Zeros stand in for tensors on the meta device."""
-    bucket: list[Tensor] = []
-    size = 0
-    for piece in (piece for tensor in tensors for piece in torch.split(tensor.detach().view(-1), BUCKET)):
-        if size + len(piece) > BUCKET:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(torch.zeros_like(piece, device="cpu") if piece.is_meta else piece)
-        size += len(piece)
-    if bucket:
-        yield bucket
+        weight = 1.0 if plan.units_of(attempt.me) else NEGLIGIBLE_WEIGHT
+        for _, bucket in buckets(tensors):
+            self._group.all_reduce(with_zeros(bucket), "mean", weight=weight)
+            attempt.check_contributors()

@@ -12,11 +12,12 @@ from ringlet._group.mailbox import Mailbox
 from ringlet._pipeline.planning import estimate
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.progress import Version
-from ringlet._pipeline.running.attempts import Attempt
+from ringlet._pipeline.running.attempts import Attempt, MemberLost
 from ringlet._pipeline.stage import Part
 from ringlet._recipe import Recipe
 from ringlet.torch._stage.channel import Channel
 from ringlet.torch._stage.feed import Feed, digest_of_all
+from ringlet.torch._stage.gradient_sum import GradientSum
 from ringlet.torch._stage.hf import costs
 from ringlet.torch._stage.hf.language_model import LanguageModel
 from ringlet.torch._stage.model import Model, Objective
@@ -78,7 +79,13 @@ class TorchStage:
 
     def accumulate(self, attempt: Attempt, plan: Plan) -> Part:
         step, sharing = self._step, self.sharing
-        work = self._pass(attempt, plan, step.batches, (self.recipe.seed, step.index), training=True)
+        total = sharing.gradient_sum(attempt, plan)
+        try:
+            work = self._pass(attempt, plan, step.batches, (self.recipe.seed, step.index), total)
+        except MemberLost:
+            total.finish()
+            raise
+        total.finish()
         step.own = sum(batch.count for batch in work.batches)
         self._recent.append(work.seconds)
         squared = self.shard.squared_norm() if plan.split == "pipeline" or sharing.stream else 0.0
@@ -91,8 +98,7 @@ class TorchStage:
         self._step.seconds = max(part.seconds for part in parts.values())
         if plan.split != "data" or self.sharing.stream:
             return math.sqrt(sum(part.squared_norm for part in parts.values()))
-        if len(plan.working) > 1:
-            self.sharing.sum_gradients(attempt, plan)
+        self.sharing.average_statistics(attempt, plan)
         return math.sqrt(attempt.share(plan.working[0].member, self.shard.squared_norm, float))
 
     def undo_step(self) -> None:
@@ -113,7 +119,7 @@ class TorchStage:
         self.sharing.align(attempt, plan)
 
     def evaluate(self, attempt: Attempt, plan: Plan) -> float:
-        return self._pass(attempt, plan, self.feed.held_out(self.model), (), training=False).loss
+        return self._pass(attempt, plan, self.feed.held_out(self.model), (), None).loss
 
     def generate(
         self, attempt: Attempt, plan: Plan, prompt: list[int], most: int, stop: list[int]
@@ -163,9 +169,15 @@ class TorchStage:
                     write(name, channel.receive(holder, name)[0])
 
     def _pass(
-        self, attempt: Attempt, plan: Plan, batches: list[MicroBatch], key: tuple[int, ...], training: bool
+        self,
+        attempt: Attempt,
+        plan: Plan,
+        batches: list[MicroBatch],
+        key: tuple[int, ...],
+        total: GradientSum | None,
     ) -> _Work:
-        """This member's part in running `batches`, and in training their backward pass."""
+        """This member's part in running `batches`, and given the `total` their backward pass."""
+        training = total is not None
         model, stages, work = self.model, plan.working, _Work()
         if (stage := plan.stage_of(attempt.me)) is None or not stage.units:
             return work
@@ -179,6 +191,8 @@ class TorchStage:
         count, losses = sum(batch.count for batch in batches), []
 
         def finish(hidden: Tensor, batch: MicroBatch, how: Pass) -> None:
+            if total and batch is work.batches[-1]:
+                total.watch()
             losses.append(self.objective(model, hidden, batch, how, 1 / count if training else None))
 
         form = self.sharing.method if training else None
