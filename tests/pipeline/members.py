@@ -25,8 +25,9 @@ def serve():
     import torch._dynamo  # noqa: F401
     import transformers
 
-    from ringlet.torch import Pipeline  # noqa: F401
+    from ringlet.torch._stage import gradient_sum
 
+    gradient_sum.LEAST_BUCKET = 1024  # So that a tiny model's gradients too travel beside its backward pass.
     for kind in jobs.SETTINGS:
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]]
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
