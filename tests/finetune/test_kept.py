@@ -1,5 +1,6 @@
 """The checkpoints of a machine without --output."""
 
+import contextlib
 import os
 from types import SimpleNamespace
 
@@ -10,8 +11,10 @@ from ringlet._finetune import kept
 from ringlet._recipe import Recipe
 
 
+@contextlib.contextmanager
 def keeping(run, **settings):
-    return kept.kept_checkpoints(SimpleNamespace(run=run, recipe=Recipe(**settings)))
+    with contextlib.ExitStack() as stack:
+        yield kept.kept_checkpoints(SimpleNamespace(run=run, recipe=Recipe(**settings)), stack)
 
 
 def folder_of(run, **settings):

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -104,17 +103,12 @@ def finetune(
     def emit(event: Event) -> None:
         click.echo(json.dumps(event), file=lines)
 
-    # Until the job handles signals itself.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with (
-            awake(),
-            contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext(),
-            Reporter(Console(), emit if as_json else None) as reporter,
-        ):
-            take_part(asked, output and output.expanduser(), resources, settings, reporter, stay)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with (
+        awake(),
+        contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext(),
+        Reporter(Console(), emit if as_json else None) as reporter,
+    ):
+        take_part(asked, output and output.expanduser(), resources, settings, reporter, stay)
     if stay:  # Only a new process gives back all memory, the device's too.
         sys.stdout.flush()
         os.execv(sys.executable, [sys.executable, "-P", "-m", "ringlet", *sys.argv[1:]])

@@ -127,7 +127,7 @@ class Member:
         reporter.job(job.description)
         if output:
             output.claim(job.description)
-        checkpoints = output.checkpoints if output else stack.enter_context(kept_checkpoints(job.description))
+        checkpoints = output.checkpoints if output else kept_checkpoints(job.description, stack)
         store = stack.enter_context(contextlib.closing(open_store(job, origin.folder if origin else None)))
         weights = JobWeights(job, store, exchange, reporter)
         exchange.share(job, store)

@@ -72,6 +72,18 @@ class FolderInUse(RingletError):
     """Another process writes to the folder."""
 
 
+def lock(folder: Path) -> contextlib.ExitStack:
+    """It lasts until the result is closed. Raises `FolderInUse`."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Some network file systems have no locks.
+            if isinstance(error, BlockingIOError):
+                raise FolderInUse(f"Another process is writing to {folder}") from None
+        return stack.pop_all()
+
+
 class Output:
     """Holds a lock on the folder until `close`. For one thread."""
 
@@ -89,17 +101,7 @@ class Output:
             self.earlier = record if record and (record.steps or any(self.checkpoints.glob("*"))) else None
             #: For a job that this machine starts. Helpers may have work of it, although the folder has none.
             self.run = (record and record.run) or secrets.token_hex(8)
-            self._lock = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise FolderInUse(f"Another process is writing to {folder}") from None
-        except OSError:  # Some network file systems have no locks.
-            pass
-
-    def close(self) -> None:
-        os.close(self._lock)
+            self.close = lock(folder).close
 
     def claim(self, job: Description) -> None:
         """Raises `RingletError` if the folder holds the work of a run that `job` does not continue."""

@@ -22,6 +22,8 @@ LONGEST_REST = 300.0
 DISK_BYTES_PER_SECOND = 5e6
 # A checkpoint folder also keeps the version before the newest, if a version is no larger than this.
 SMALL_BYTES = 1 << 30
+# An attempt waits this long for a copy that training has paused for.
+PATIENCE = 0.2
 
 
 class Copy(IntEnum):
@@ -54,7 +56,7 @@ class Replication:
         self.failures = 0
         self._pending: Version | None = None
         self._work: Background | None = None
-        self._due_at = 0.0
+        self._due_at, self._hurried = 0.0, False
         # The members that the latest copy does not count on, as they are leaving.
         self._leavers: Set[str] = set()
 
@@ -66,9 +68,9 @@ class Replication:
         self.whole, self._pending, self._work, self._due_at = INITIAL, None, None, 0.0
         self.failures, self._leavers = 0, set()
 
-    def state(self, step: int, patience: float | None = 0.0) -> Copy:
+    def state(self, step: int) -> Copy:
         try:
-            if self._work and not self._work.done(patience):
+            if self._work and not self._work.done(PATIENCE * self._hurried):
                 return Copy.BUSY
         except OSError as error:
             log.warning("the copy of step %d did not arrive: %s", (self._pending or self.whole).step, error)
@@ -109,6 +111,7 @@ class Replication:
             if self._work:
                 self._work.cancel()
             self.begin(attempt, plan, version, losses)
+        self._hurried = version != self.whole
         return version == self.whole
 
     def begin(self, attempt: Attempt, plan: Plan | None, version: Version, losses: list[float]) -> None:
@@ -136,7 +139,7 @@ class Replication:
             now, wear = self._host.now(), min(self._nbytes / DISK_BYTES_PER_SECOND, SAVE_EVERY)
             self._due_at = now + min(max(REST * (now - started), wear), LONGEST_REST)
 
-        self._pending, self._work = version, self._host.background("ringlet-copy", work)
+        self._pending, self._work, self._hurried = version, self._host.background("ringlet-copy", work), False
 
     def publish(
         self, attempt: Attempt, version: Version, wanted: list[int], losses: list[float], plan: Plan | None

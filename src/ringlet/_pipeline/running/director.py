@@ -98,14 +98,14 @@ class Director:
             brake.at_stake = placement.progress.version.step - replication.copied
         # Nobody sends in this attempt before it is open, so what is here is left from a failed one.
         self._host.drop_messages()
-        saving, inventory = call is not None and call.task is Task.SAVE, placement.tag(attempt)
+        inventory = placement.tag(attempt)
         waited = self._host.now() - placement.short_since if placement.shortage else 0.0
         own = Opening(
             call,
             receiver.taken if receiver else None,
             inventory,
             not inventory or placement.prepared(),
-            replication.state(placement.progress.version.step, IDLE_SECONDS * saving),
+            replication.state(placement.progress.version.step),
             replication.saving.state(placement.progress.version),
             waited > self._host.peers.settings.stall_timeout,
             brake.wish,
@@ -238,7 +238,7 @@ class Director:
         if replication.failures >= TRIES:
             log.warning("step %d could not be handed over", progress.version.step)
         elif not replication.hurry(attempt, plan, progress.version, progress.losses):
-            return self._host.sleep(IDLE_SECONDS / 10)
+            return
         if attempt.me in leavers:
             self._host.brake.at_stake = progress.version.step - replication.copied
             raise Stopped
@@ -249,7 +249,7 @@ class Director:
         limit, step = self._host.peers.settings.stall_timeout, progress.version.step
         if not self._replication.hurry(attempt, None, progress.version, progress.losses):
             if self._replication.failures < TRIES:
-                return self._host.sleep(IDLE_SECONDS / 10)
+                return
             saved = ""
         else:
             saved = f" Step {step} is saved." if step and self._replication.durable else ""
