@@ -41,7 +41,7 @@ def serve():
         os._exit(0)
 
 
-def _run(holder, env, log, words, dies_in_gather):
+def _run(holder, env, log, words, pace, dies_in_gather):
     from ringlet._cli import main
     from ringlet._finetune.reporter import Reporter
     from ringlet.torch._stage.stage import TorchStage
@@ -53,15 +53,24 @@ def _run(holder, env, log, words, dies_in_gather):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.environ.update(env)
     sys.argv, step = ["ringlet", *words], Reporter.step
-    Reporter.step = lambda *arguments: (step(*arguments), time.sleep(PACE))
+    Reporter.step = lambda *arguments: (step(*arguments), time.sleep(pace))
     if dies_in_gather:
         TorchStage.gather = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     main()
 
 
+def distance(output, other):
+    """The most that a weight differs by between two folders' adapters."""
+    from safetensors.numpy import load_file
+
+    ours, theirs = (load_file(folder / "adapter_model.safetensors") for folder in (output, other))
+    assert ours.keys() == theirs.keys()
+    return max(abs(ours[name] - theirs[name]).max() for name in ours)
+
+
 class Command:
     def __init__(self, pid, log):
-        self.process, self._log = psutil.Process(pid), log
+        self.process, self._log, self.cpu_seconds = psutil.Process(pid), log, 0.0
 
     def events(self, kind):
         lines = self._log.with_suffix(".out").read_text().split("\n")[:-1]
@@ -77,6 +86,8 @@ class Command:
 
     @property
     def running(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.cpu_seconds = sum(self.process.cpu_times()[:2])
         return alive(self.process)
 
     def until(self, condition, what):
@@ -93,7 +104,8 @@ class Command:
 
     def signal(self, number=signal.SIGINT):
         with contextlib.suppress(psutil.NoSuchProcess):
-            self.process.send_signal(number)
+            if self.running:
+                self.process.send_signal(number)
         return self
 
     def wait(self):
@@ -106,21 +118,21 @@ class Command:
 class Household:
     """A desk, a laptop and a third machine."""
 
-    def __init__(self, lab):
-        self._lab, self.commands = lab, []
+    def __init__(self, lab, **env):
+        self._lab, self._env, self.commands, self.cpu_seconds = lab, env, [], 0.0
         self.desk, self.laptop, self.mini = hosts = [lab.host(name) for name in ("desk", "laptop", "mini")]
         for host in hosts:
             lab.plug(host, lab.lan)
         self._server = self.desk.start(serve)
 
-    def finetune(self, host, *words, dies_in_gather=False):
+    def finetune(self, host, *words, pace=PACE, dies_in_gather=False):
         log = self._lab.directory / f"command-{len(list(self._lab.directory.glob('command-*.out')))}"
         for suffix in ".out", ".err":
             log.with_suffix(suffix).touch()
-        env = host.env | {"RINGLET_SILENCE_TIMEOUT": "2"}
+        env = host.env | {"RINGLET_SILENCE_TIMEOUT": "2"} | self._env
         words = ["finetune", *map(str, words), "--json"]
-        order = {"holder": host.pid, "env": env, "log": log, "words": words, "dies_in_gather": dies_in_gather}
-        self._server.tell(order)
+        order = {"holder": host.pid, "env": env, "log": log, "words": words}
+        self._server.tell(order | {"pace": pace, "dies_in_gather": dies_in_gather})
         self.commands.append(Command(self._server.expect("pid", 120), log))
         return self.commands[-1]
 
@@ -140,5 +152,6 @@ class Household:
         for command in self.commands:
             command.signal(signal.SIGKILL)
             wait_until(lambda command=command: not command.running)
+            self.cpu_seconds += command.cpu_seconds
         self.commands.clear()
         return said

@@ -7,7 +7,7 @@ import pytest
 
 from lab import Lab, needs_namespaces, results
 from tests.finetune import tiny
-from tests.finetune.household import Household
+from tests.finetune.household import Household, distance
 from tests.finetune.plain import plain_losses, validation_loss
 
 STEPS = 30
@@ -37,18 +37,15 @@ def job(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken(household, job, tmp_path_factory):
     """Checks a folder against a run on one machine, whose losses are those of a plain peft loop."""
-    from safetensors.torch import load_file
-
     folder = tmp_path_factory.mktemp("unbroken")
     assert household.finetune(household.desk, *job, "--size", 1, "--output", folder).wait() == 0
-    losses, adapter = plain_losses(*job[:2], folder, STEPS), load_file(folder / "adapter_model.safetensors")
+    losses = plain_losses(*job[:2], folder, STEPS)
 
     def check(output):
         record = json.loads((output / "run.json").read_text())
         assert record["steps"] == STEPS
         assert list(record["losses"].values()) == pytest.approx(list(losses.values()), abs=1e-3)
-        for name, tensor in load_file(output / "adapter_model.safetensors").items():
-            assert tensor.allclose(adapter[name], atol=2e-4), name
+        assert distance(output, folder) <= 2e-4
 
     return check
 

@@ -1,6 +1,7 @@
 """The long search: `python -m tests.simulator --help`. It stops at a counterexample."""
 
 import argparse
+import gc
 import logging
 import math
 import time
@@ -55,6 +56,7 @@ def main():
     start, first = time.process_time(), arguments.seed * 1_000_000
     if arguments.pipeline:
         logging.disable()
+        gc.set_threshold(100_000)
         return fine_tune(start + arguments.seconds, range(first, first + arguments.pipeline))
     draw(start + min(arguments.seconds / 3, 600), count(first))
     exhaust(start + arguments.seconds, arguments.seed, arguments.faults)

@@ -107,9 +107,9 @@ def sample(seed):
     job = Job(
         steps=random.randint(3, 10),
         split=split,
-        pace=random.choice((0.05, 0.05, 1, 15)),
+        pace=random.choices((0.05, 1, 15), (15, 4, 1))[0],
         every=random.choice((None, 1, 3)),
-        copying=random.choice((0.005, 0.005, 0.1, 2)),
+        copying=random.choices((0.005, 0.1, 2), (6, 3, 1))[0],
         writing=random.choice((0, 0, 0.3)),
         loading=random.choice((0.01, 2)),
     )
