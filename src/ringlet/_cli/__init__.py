@@ -17,7 +17,7 @@ from ringlet._wording import in_command
 # command -> "module:attribute" in this package. A module is imported only when its command is wanted.
 COMMANDS = {
     "finetune": "finetune:finetune",
-    "stop": "stop:stop",
+    "stop": "status:stop",
     "chat": "results:chat",
     "evaluate": "results:evaluate",
     "export": "results:export",

@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Callable
 
 import click
 import numpy as np
@@ -53,10 +52,31 @@ def bench(
     byte_counts = _parse_sizes(sizes, dtype, local or 1)
     model = _parse_model(model_size, step_time)
     settings = with_own_name(settings, "bench") | {"elastic": False}
+    report: Event = {}
 
-    report = _run(
-        settings, local, byte_counts, dtype, model, show=(lambda _: None) if as_json else click.echo
-    )
+    def on_event(event: Event) -> None:
+        if "members" in event:
+            report.update(event, results=[])
+            text = _heading(event)
+        elif "prediction" in event:
+            report.update(event)
+            text = prediction.table(event["prediction"])
+        else:
+            report["results"].append(event)
+            text = _line(event)
+        if not as_json:
+            click.echo(text)
+
+    if local is None:
+        click.echo("Looking for the other machines...", err=True)
+        measure(settings, on_event, byte_counts, dtype, model)
+    else:
+        with LocalNodes(settings | {"size": local}) as nodes:
+            for _ in range(local):
+                nodes.start(measure, sizes=byte_counts, dtype=dtype, model=model)
+            for number, event in nodes.events():
+                if number == 0:
+                    on_event(event)
     if as_json:
         click.echo(json.dumps(report, indent=2))
     if wrong := sum(row["wrong"] for row in report["results"]):
@@ -89,41 +109,6 @@ def _parse_model(size: str | None, step_time: str | None) -> Event | None:
         }
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
-
-
-def _run(
-    settings: Keywords,
-    local: int | None,
-    sizes: list[int],
-    dtype: str,
-    model: Event | None,
-    show: Callable[[str], None],
-) -> Event:
-    """Measure, show each line of the table as it becomes known, and return the whole report."""
-    report: Event = {}
-
-    def on_event(event: Event) -> None:
-        if "members" in event:
-            report.update(event, results=[])
-            show(_heading(event))
-        elif "prediction" in event:
-            report.update(event)
-            show(prediction.table(event["prediction"]))
-        else:
-            report["results"].append(event)
-            show(_line(event))
-
-    if local is None:
-        click.echo("Looking for the other machines...", err=True)
-        measure(settings, on_event, sizes, dtype, model)
-        return report
-    with LocalNodes(settings | {"size": local}) as nodes:
-        for _ in range(local):
-            nodes.start(measure, sizes=sizes, dtype=dtype, model=model)
-        for number, event in nodes.events():
-            if number == 0:
-                on_event(event)
-    return report
 
 
 def _heading(group: Event) -> str:
@@ -167,8 +152,10 @@ def measure(settings: Keywords, emit: Emit, sizes: list[int], dtype: str, model:
 
 
 def _row(group: ringlet.Group, array: Array) -> Event:
-    # The first check also warms up. Timing sums zeros, as repeated sums in place would overflow.
-    wrong = _check(group, array)
+    # The check also warms up. Timing sums zeros, as repeated sums in place would overflow.
+    workload.fill(array, group.rank)
+    group.all_reduce(array)
+    wrong = workload.count_wrong(array, group.size)
     array.view(np.uint8).fill(0)
     once = _time(group, array, 1)
     calls = max(1, int(_TRIAL_SECONDS / once))
@@ -185,12 +172,6 @@ def _row(group: ringlet.Group, array: Array) -> Event:
         "bus_bytes_per_second": array.nbytes / seconds * 2 * (group.size - 1) / group.size,
         "wrong": int(group.all_reduce(np.array([wrong]))[0]),
     }
-
-
-def _check(group: ringlet.Group, array: Array) -> int:
-    workload.fill(array, group.rank)
-    group.all_reduce(array)
-    return workload.count_wrong(array, group.size)
 
 
 def _time(group: ringlet.Group, array: Array, calls: int) -> float:

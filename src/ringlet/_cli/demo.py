@@ -38,7 +38,8 @@ def demo(lan: bool, chaos: bool, finetune: bool, settings: Keywords, as_json: bo
     if finetune:
         return demo_finetune.run({"size": 2} | settings, chaos, as_json)
 
-    with _progress_bar() as progress:
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
         reporter = _Reporter(progress)
         if lan:
             reporter.say("Looking for the other machines...")
@@ -108,11 +109,6 @@ def _train_locally(settings: Keywords, reporter: _Reporter, chaos: bool) -> None
                 reporter.say(f"Step {step}: starting it again. It will get the weights from the others.")
                 nodes.start(digits.train, data_file=data_file, slowly=chaos)
                 to_restart = False
-
-
-def _progress_bar() -> Progress:
-    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
-    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
 
 
 def _members(count: int) -> str:

@@ -6,6 +6,7 @@ of JSON. It exits when its standard input closes, so it cannot outlive the paren
 
 import contextlib
 import importlib
+import itertools
 import json
 import logging
 import os
@@ -46,7 +47,7 @@ class LocalNodes(contextlib.AbstractContextManager["LocalNodes"]):
         self._environment |= dict.fromkeys(_THREAD_LIMITS, "1")
         self._environment |= {"RINGLET_HOME": self._home.name, "RINGLET_KEY": ClusterKey.generate().token()}
         self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._started = 0
+        self._numbers = itertools.count()
         self._lines: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
 
     def __exit__(self, *_: object) -> None:
@@ -54,10 +55,9 @@ class LocalNodes(contextlib.AbstractContextManager["LocalNodes"]):
             self.kill(number)
         self._home.cleanup()
 
-    def start(self, node: Callable[..., None], **arguments: Any) -> int:
-        """Start a node and return its number."""
-        number = self._started
-        self._started += 1
+    def start(self, node: Callable[..., None], **arguments: Any) -> None:
+        """The nodes are numbered from 0."""
+        number = next(self._numbers)
         level = logging.getLogger("ringlet").getEffectiveLevel()
         call = json.dumps([node.__module__, node.__name__, self._settings, arguments, level])
         # A process group of its own keeps Ctrl-C for the parent, which then ends all nodes at once.
@@ -69,7 +69,6 @@ class LocalNodes(contextlib.AbstractContextManager["LocalNodes"]):
             process_group=0,
         )
         threading.Thread(target=self._read, args=(number, process), daemon=True).start()
-        return number
 
     def kill(self, number: int) -> None:
         self._running[number].kill()
@@ -95,11 +94,10 @@ class LocalNodes(contextlib.AbstractContextManager["LocalNodes"]):
                 yield number, event
 
     def _reap(self, number: int) -> int:
-        process = self._running[number]
-        code = process.wait()
+        code = self._running[number].wait()
+        process = self._running.pop(number)
         assert process.stdin is not None
         process.stdin.close()
-        del self._running[number]
         return code
 
     def _read(self, number: int, process: subprocess.Popen[bytes]) -> None:

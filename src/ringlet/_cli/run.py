@@ -1,5 +1,6 @@
 """`ringlet run`."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -88,10 +89,8 @@ def run(
 
 
 def _say(text: str) -> None:
-    try:
+    with contextlib.suppress(OSError):  # If the terminal has hung up, the commands must still be stopped.
         click.echo(f"ringlet: {text}", err=True)
-    except OSError:  # The terminal has hung up, and the commands must still be stopped in good order.
-        return
 
 
 def _check_executable(program: str) -> None:

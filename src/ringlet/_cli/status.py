@@ -1,4 +1,4 @@
-"""`ringlet status`: the jobs on this network. What peers say goes through `_text`, so it is never markup."""
+"""`ringlet status` and `ringlet stop`. What peers say goes through `_text`, so it is never markup."""
 
 import asyncio
 import json
@@ -12,15 +12,17 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ringlet import _settings
 from ringlet._cli.options import Keywords, join_options, json_option
 from ringlet._cli.workload import format_bytes
 from ringlet._diagnosis.findings import format_rate
 from ringlet._diagnosis.status import ClusterStatus, JobStatus, MemberStatus, StatusCollector
+from ringlet._errors import RingletError
+from ringlet._settings import Settings
 from ringlet._text import duration, printable
 
 TIMEOUT = 3.0
 REFRESH = 1.0
+REPORT_EVERY = 30.0
 _STYLES = {"running": "green", "waiting": "yellow", "paused": "yellow", "recovering": "red"}
 _NOTHING = "No job was found. If one is running, try --peers with its address, or `ringlet doctor`."
 
@@ -35,8 +37,52 @@ def status(watch: bool, settings: Keywords, as_json: bool) -> None:
     It needs the cluster key, and never joins or pauses a job.
     """
     # RINGLET_TIMEOUT is how long a job waits for its members, which is too long for this.
-    resolved = _settings.Settings.resolve(**{"timeout": TIMEOUT} | settings)
-    asyncio.run(_show(resolved, settings.get("name"), watch, as_json))
+    resolved = Settings.resolve(**{"timeout": TIMEOUT} | settings)
+    asyncio.run(_show(resolved, settings.get("name", ""), watch, as_json))
+
+
+@click.command()
+@join_options("name", "peers", "interface", "open", "timeout")
+def stop(settings: Keywords) -> None:
+    """Save the running fine-tune, and stop it on every machine.
+
+    Any paired machine can. If several jobs run, --name says which. The job's own command resumes it.
+    """
+    asyncio.run(_stop(Settings.resolve({"name": ""}, **{"timeout": TIMEOUT} | settings)))
+
+
+async def _stop(settings: Settings) -> None:
+    async with StatusCollector(settings) as collector:
+        if not (jobs := (await _collect(collector, settings.name, settings.timeout)).jobs):
+            raise RingletError("No job was found. If one is running, try --peers with its address.")
+        name, *others = sorted({printable(job.name) for job in jobs})
+        if others:
+            raise RingletError(f"Several jobs are running: {', '.join([name, *others])}. Give --name.")
+        stopping = await collector.stop([member.id for job in jobs for member in job.members])
+        if not stopping:
+            raise RingletError(f"No machine of '{name}' is running a fine-tune or a pipeline.")
+        next_report = 0.0
+        while left := [
+            printable(member.name)
+            for job in (await collector.collect()).jobs
+            for member in job.members
+            if job.group and member.id in stopping
+        ]:
+            if time.monotonic() >= next_report:
+                next_report = time.monotonic() + REPORT_EVERY
+                click.echo(f"Waiting for {', '.join(left)} to finish the step and save it...")
+            await asyncio.sleep(REFRESH / 4)
+    click.echo(f"Stopped '{name}'. The command that started it resumes it.")
+
+
+async def _collect(collector: StatusCollector, name: str, patience: float = 0.0) -> ClusterStatus:
+    """The jobs of this name, or all. Waits up to `patience` seconds for one."""
+    deadline = time.monotonic() + patience
+    while True:
+        status = await collector.collect()
+        if (jobs := [job for job in status.jobs if name in ("", job.name)]) or time.monotonic() >= deadline:
+            return ClusterStatus(jobs, status.notes)
+        await asyncio.sleep(REFRESH / 4)
 
 
 def _with_field_names(value: object) -> object:
@@ -46,36 +92,25 @@ def _with_field_names(value: object) -> object:
     return list(map(_with_field_names, value)) if isinstance(value, list) else msgspec.to_builtins(value)
 
 
-async def _show(settings: _settings.Settings, name: str | None, watch: bool, as_json: bool) -> None:
-    console, deadline = Console(highlight=False), time.monotonic() + settings.timeout
-
-    def show(status: ClusterStatus) -> None:
-        if as_json:
-            click.echo(json.dumps(_with_field_names(status), indent=None if watch else 2))
-        else:
-            with console.capture() as text:
-                console.print(page(status))
-            click.echo("\n".join(line.rstrip() for line in text.get().splitlines()) + "\n" * watch)
-
+async def _show(settings: Settings, name: str, watch: bool, as_json: bool) -> None:
+    console = Console(highlight=False)
     async with StatusCollector(settings) as collector:
-
-        async def collect() -> ClusterStatus:
-            status = await collector.collect()
-            return ClusterStatus([job for job in status.jobs if name in (None, job.name)], status.notes)
-
-        if not watch:
-            while not (status := await collect()).jobs and time.monotonic() < deadline:
-                await asyncio.sleep(REFRESH / 4)
-            show(status)
-        elif console.is_terminal and not as_json:
+        if watch and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
                 while True:
-                    live.update(page(await collect()), refresh=True)
+                    live.update(page(await _collect(collector, name)), refresh=True)
                     await asyncio.sleep(REFRESH)
-        else:
-            while True:
-                show(await collect())
-                await asyncio.sleep(REFRESH)
+        while True:
+            status = await _collect(collector, name, 0.0 if watch else settings.timeout)
+            if as_json:
+                click.echo(json.dumps(_with_field_names(status), indent=None if watch else 2))
+            else:
+                with console.capture() as text:
+                    console.print(page(status))
+                click.echo("\n".join(line.rstrip() for line in text.get().splitlines()) + "\n" * watch)
+            if not watch:
+                return
+            await asyncio.sleep(REFRESH)
 
 
 def page(status: ClusterStatus) -> RenderableType:
