@@ -22,7 +22,7 @@ class Description(Packed, frozen=True):
     recipe: Recipe
     # What the starter asks of the group, which the others then ask too.
     terms: Terms
-    # As the starter names them. They are shown and recorded, and never opened.
+    # As the starter names them. A job only shows and records them, and opens neither.
     model_name: str
     data_name: str
     hub: HubModel | None

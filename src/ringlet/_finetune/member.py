@@ -4,8 +4,10 @@ import contextlib
 import logging
 import math
 import shlex
+import signal
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,6 @@ from msgspec import structs
 from ringlet._errors import RingletError
 from ringlet._finetune import data
 from ringlet._finetune.exchange import Exchange, Notice
-from ringlet._finetune.interrupts import Interrupts
 from ringlet._finetune.kept import kept_checkpoints
 from ringlet._finetune.meeting import Dropped, dropping_without, find_group, receive_job
 from ringlet._finetune.output import FolderInUse, Output
@@ -29,7 +30,7 @@ from ringlet._membership.view import Terms
 from ringlet._models import files
 from ringlet._node.node import NodeOptions
 from ringlet._pipeline.brake import Brake
-from ringlet._pipeline.progress import Stopped
+from ringlet._pipeline.progress import Stopped, Wish
 from ringlet._recipe import Resources
 from ringlet._settings import Settings
 from ringlet._text import printable
@@ -44,6 +45,35 @@ NAME = "finetune"
 MEETING_TIMEOUT = 600.0
 # After a job that failed here, so that this machine does not keep interrupting the others with it.
 PAUSE_AFTER_ERROR = 15.0
+
+
+class Interrupts:
+    """Until there is a `brake` to pull, Ctrl-C or SIGTERM raises `KeyboardInterrupt`. So does the second."""
+
+    def __init__(self, *, starter: bool) -> None:
+        self._starter, self._thrown = starter, list[KeyboardInterrupt]()
+        self.brake: Brake | None = None
+
+    @contextlib.contextmanager
+    def handling(self) -> Iterator[None]:
+        previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def throw(self, reason: KeyboardInterrupt | None = None) -> None:
+        """From another thread: raise `reason` on the main one, whatever that is doing."""
+        self._thrown.append(reason or Stopped())
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if self._thrown:
+            raise self._thrown.pop()
+        wish = Wish.STOP if self._starter and number == signal.SIGINT else Wish.LEAVE
+        if not (self.brake and self.brake.press(wish)):
+            raise KeyboardInterrupt
 
 
 @dataclass

@@ -1,12 +1,13 @@
 """Tells the user how a job goes: in words with a progress bar, and with `--json` also as events."""
 
+import contextlib
 import shlex
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -33,7 +34,7 @@ LOOK_EVERY, REPEAT_EVERY = 0.5, 30.0
 EDGE = 400
 
 
-class Reporter:
+class Reporter(contextlib.AbstractContextManager["Reporter"]):
     """Any thread may call `say`. The other methods belong to the thread that trains.
 
     `emit` is also called by the thread that `watch` starts.
@@ -53,9 +54,6 @@ class Reporter:
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._stepped_at: float | None = None
         self._overdue, self._text = OVERDUE, ""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._end_bar()
@@ -98,15 +96,8 @@ class Reporter:
 
     def data(self, dataset: "Dataset") -> None:
         counts = {"training": len(dataset.training), "validation": len(dataset.validation)}
-        self._emit(
-            {
-                "event": "data",
-                **counts,
-                "cut": dataset.cut,
-                "dropped": dataset.dropped,
-                "notes": dataset.notes,
-            }
-        )
+        faults = {"cut": dataset.cut, "dropped": dataset.dropped, "notes": dataset.notes}
+        self._emit({"event": "data", **counts, **faults})
         self.say(
             f"Examples: {counts['training']:,} to train on ({len(dataset.training.tokens):,} tokens) and "
             f"{counts['validation']:,} held out. {dataset.cut:,} cut, {dataset.dropped:,} dropped."

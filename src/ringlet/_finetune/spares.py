@@ -41,12 +41,10 @@ class Spares:
         known: set[str] | None = None
         asked = node.now()
         try:
-            if not all(map(weights.store.lists, weights.tensors.values())) and weights.reaches_hub():
+            if self._lacking() and weights.reaches_hub():
                 self._exchange.announce(reaches_hub=True)
                 return
-            while not all(
-                weights.store.lists(tensor) for tensor in weights.tensors.values() if tensor.nbytes
-            ):
+            while self._lacking():
                 if (peers := set(node.connected())) != known or node.now() - asked >= ASK_EVERY:
                     known, asked = (peers if self._copy(peers) else None), node.now()
                     if known is not None:
@@ -59,17 +57,15 @@ class Spares:
         finally:
             self._settled.set()
 
+    def _lacking(self) -> list[Tensor]:
+        return [t for t in self._weights.tensors.values() if t.nbytes and not self._weights.store.lists(t)]
+
     def _copy(self, peers: set[str]) -> bool:
         """Whether this machine now has all the copies that fall to it."""
         weights, node, offers = self._weights, self._exchange.node, self._exchange.offers(peers)
         members = membership.view.members if (membership := node.membership()) else ()
         takers = [node.id, *(m for m in members if m in offers and not offers[m].notice.reaches_hub)]
-        due = [
-            tensor
-            for tensor in weights.tensors.values()
-            if tensor.nbytes and not weights.store.lists(tensor) and taker(tensor, takers, offers) == node.id
-        ]
-        if not due:
+        if not (due := [tensor for tensor in self._lacking() if taker(tensor, takers, offers) == node.id]):
             return True
         self._reporter.say(
             f"Copying {size_in_words(sum(t.nbytes for t in due))} of weights that only one machine has..."

@@ -50,11 +50,12 @@ def write_merged(result: Result, adapter: Adapter | None, folder: Path, dtype: s
             for part, start in _parts(result.weights, sources[name], tables.get(name)):
                 writer.write(name, part, start)
 
-    result.write_files(folder)
     for level in settings, settings.get("text_config") or {}:
         level.pop("torch_dtype", None)
         level.update(changed)
-    (folder / files.CONFIG).write_bytes(files.to_json(settings))
+    for name, data in (result.files | {files.CONFIG: files.to_json(settings)}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data)
 
 
 def _parts(source: Folder, tensor: Tensor, change: Change | None) -> Iterator[tuple[torch.Tensor, int]]:

@@ -81,8 +81,3 @@ class Result:
         chat = Conversation("its last message", [*messages, turn("assistant", ANSWER)], [len(messages)])
         passage = Renderer(self.tokenizer, self.stopping, self.recipe.max_length).passages(chat)[0][-1]
         return Passage(passage.text[: passage.spans[-1][0]], [], passage.templated)
-
-    def write_files(self, folder: Path) -> None:
-        for name, data in self.files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(data)

@@ -228,10 +228,8 @@ class Placement:
 
     def _agree(self, attempt: Attempt, senior: str | None) -> Progress:
         """On the step and the weights to go on from."""
-        stock, progress = (
-            Stock(self._inventories, self._replication.units),
-            Progress("", INITIAL, INITIAL, []),
-        )
+        stock = Stock(self._inventories, self._replication.units)
+        progress = Progress("", INITIAL, INITIAL, [])
         if senior:
             progress = attempt.share(senior, lambda: self.progress, Progress)
         if version := stock.ahead_of(progress):

@@ -28,6 +28,7 @@ from ringlet._wording import setting
 log = logging.getLogger("ringlet")
 
 FORMAT = 1
+_UNITS = "unit-[0-9][0-9][0-9][0-9].safetensors"
 _TEMPORARY = "ringlet-pipeline-"
 
 
@@ -74,12 +75,8 @@ class Snapshots:
         found = {}
         for path in sorted(self._root.iterdir()):
             if match := FOLDER.fullmatch(path.name):
-                files = (
-                    path.glob("unit-[0-9][0-9][0-9][0-9].safetensors") if (path / "run.json").exists() else ()
-                )
-                found[Version(int(match[1]), match[2], match[3])] = sorted(
-                    int(file.stem[5:]) for file in files
-                )
+                files = path.glob(_UNITS) if (path / "run.json").exists() else ()
+                found[Version(int(match[1]), match[2], match[3])] = sorted(int(f.stem[5:]) for f in files)
         return found
 
     def folder(self, version: Version) -> Path:

@@ -88,12 +88,8 @@ class Director:
         self, attempt: Attempt, call: Call | None, receiver: Receiver | None, answer: str | None
     ) -> Any:
         """Returns the result of `call`, if this attempt has completed it."""
-        placement, replication, stage, brake = (
-            self._placement,
-            self._replication,
-            self._stage,
-            self._host.brake,
-        )
+        placement, replication, stage = self._placement, self._replication, self._stage
+        brake = self._host.brake
         if placement.progress.report:
             brake.at_stake = placement.progress.version.step - replication.copied
         # Nobody sends in this attempt before it is open, so what is here is left from a failed one.
@@ -129,7 +125,7 @@ class Director:
             return self._wait(attempt, any(opening.out_of_patience for opening in openings.values()))
         chosen = self._choose(attempt, openings)
         if chosen and chosen.task is not Task.TRAIN:
-            self._stage.align(attempt, plan)
+            stage.align(attempt, plan)
         if due and not (chosen and chosen.task is Task.SAVE):
             replication.begin(attempt, plan, progress.version, progress.losses)
         elif not chosen or chosen.task is Task.TRAIN:
@@ -149,9 +145,8 @@ class Director:
             result = sum(attempt.conclude(lambda: stage.evaluate(attempt, plan), float).values())
         elif chosen.task is Task.GENERATE:
             asked = chosen.prompt, chosen.most, chosen.stop
-            result = max(
-                attempt.conclude(lambda: stage.generate(attempt, plan, *asked), list[Count]).values()
-            )
+            answers = attempt.conclude(lambda: stage.generate(attempt, plan, *asked), list[Count])
+            result = max(answers.values())
         elif chosen.task is Task.ROLL_CALL:
             result = {m: s.answer for m, s in openings.items() if s.call == chosen and s.answer is not None}
         else:
