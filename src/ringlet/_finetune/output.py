@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
+from ringlet._checkpoints.disk import replacing
 from ringlet._errors import RingletError
 from ringlet._finetune.job import Description
 from ringlet._models import files
@@ -142,17 +143,8 @@ class Output:
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
         """The file appears whole, or keeps its old contents."""
-        draft = self.folder / f".{Path(name).name}.part"
-        with self._errors():
-            (self.folder / name).parent.mkdir(exist_ok=True)
-            try:
-                with draft.open("wb") as file:
-                    yield file
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(self.folder / name)
-            finally:
-                draft.unlink(missing_ok=True)
+        with self._errors(), replacing(self.folder / name) as file:
+            yield file
 
     def _read_record(self) -> Record | None:
         present = [name for name in _RESERVED if os.path.lexists(self.folder / name)]
