@@ -38,7 +38,7 @@ class Group(Collectives):
         self._saving: Loop | None = None
         self._saving_thread = threading.current_thread()
         self._dispatcher.on_close(self._end_saving)
-        engine.at_exit(self._dispatcher.close)
+        engine.at_exit = self._dispatcher.close
 
     def __repr__(self) -> str:
         place = f"rank {self.rank} of {self.size}" if self.admitted else "not yet admitted"

@@ -12,8 +12,7 @@ from ringlet._network.profile import NodeProfile
 from ringlet._network.security.records import BadRecord
 from ringlet._network.transport.connector import DialBack, DialBackFailed
 from ringlet._network.transport.dial import MAGIC
-from ringlet._network.transport.gossip import Introduce, Known, Moved
-from ringlet._network.transport.mesh import Topic
+from ringlet._network.transport.mesh import Introduce, Known, Moved, Topic
 from ringlet._network.transport.node_info import Hello, NodeInfo, read_hello, write_hello
 from ringlet._network.transport.peer import contact_of
 from ringlet._topology.prober import Path

@@ -9,7 +9,7 @@ import pytest
 
 import ringlet
 from lab import results
-from ringlet._group.waiting import waited
+from ringlet._group.future import waited
 from ringlet._training.data import balancer as balancing
 
 

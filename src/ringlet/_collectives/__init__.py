@@ -5,9 +5,8 @@ from ringlet._collectives.all_reduce import AllReduce
 from ringlet._collectives.all_to_all import AllToAll, AllToAllBytes
 from ringlet._collectives.barrier import Barrier
 from ringlet._collectives.broadcast import Broadcast
-from ringlet._collectives.communicator import Communicator
+from ringlet._collectives.communicator import Communicator, executor_name
 from ringlet._collectives.errors import LinkBroken, Missing, SignatureDiffers
-from ringlet._collectives.executors import executor_name
 from ringlet._collectives.operation import Operation
 from ringlet._collectives.reduce import Reduce
 from ringlet._collectives.reduce_scatter import ReduceScatter

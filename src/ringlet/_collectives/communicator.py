@@ -1,12 +1,14 @@
 """One epoch's links, and the running of operations over them."""
 
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
+from types import ModuleType
 from typing import Any, Protocol
 
 from ringlet import _kernels
-from ringlet._collectives.errors import LinkBroken
-from ringlet._collectives.executors import NativeExecutor
+from ringlet._collectives.errors import LinkBroken, SignatureDiffers
 from ringlet._collectives.plan import (
     AWAITED,
     SEGMENT,
@@ -22,16 +24,46 @@ from ringlet._collectives.plan import (
 from ringlet._collectives.python_executor import PythonExecutor
 from ringlet._collectives.workspace import Workspace
 from ringlet._dtypes import Array
+from ringlet._network import platform
+from ringlet._network.security import records
 from ringlet._network.security.session import Session
 
 CACHED_PLANS = 512
 CACHED_PLAN_BYTES = 8 << 20
+
+Check = Callable[[int, float], None]
 
 
 class Runnable(Protocol):
     signature: int
 
     def run(self, comm: "Communicator") -> int: ...
+
+
+class NativeExecutor:
+    """The executor in C. It runs the same plans as the one in Python, and speaks the same bytes."""
+
+    def __init__(self, native: ModuleType, counters: "array[int]", encrypt: bool, check: Check) -> None:
+        state = native.new_executor(counters, encrypt, records.RECORDS_PER_KEY, LinkBroken, SignatureDiffers)
+        self.run: Callable[..., int] = partial(native.run_plan, state, check)
+        self._add_link = partial(native.add_link, state)
+        self._add_shared_link = partial(native.add_shared_link, state)
+        native.use_cores(platform.usable_cores())
+        self._sessions: list[Session] = []  # a collected socket would close the descriptor that C has
+
+    def link(self, rank: int, session: Session) -> None:
+        aead, sockets = session.aead, tuple(sock.fileno() for sock in (session.sock, *session.further))
+        self._sessions.append(session)
+        if shared := session.shared:
+            self._add_shared_link(rank, sockets[0], shared.memory, shared.side)
+        else:
+            keys = [partial(records.record_key, aead, secret) for secret in session.take_secrets()]
+            self._add_link(rank, sockets, (*aead.addresses, aead.tag_size), *keys)
+
+
+def executor_name() -> str:
+    """Which executor runs: "c", or "python" if there is no extension."""
+    return "python" if _kernels.native is None else "c"
 
 
 class Communicator:
@@ -54,7 +86,7 @@ class Communicator:
         *,
         encrypt: bool,
         connect: Callable[[Sequence[int]], Sequence[Session]],
-        check: Callable[[int, float], None],
+        check: Check,
         interface: Callable[[int], str] = lambda rank: "",
         machine: str = "",
         segment: int = SEGMENT,

@@ -109,14 +109,11 @@ class _Run:
                 checked = now
 
     def _wait(self, writing: int, reading: int, seconds: float) -> None:
-        events: dict[int, int] = {}
-        for event, rank in ((select.POLLOUT, writing), (select.POLLIN, reading)):
-            if rank >= 0:
-                descriptor = self.executor.links[rank].descriptor
-                events[descriptor] = events.get(descriptor, 0) | event
         poll = select.poll()
-        for descriptor, event in events.items():
-            poll.register(descriptor, event)
+        for rank in {writing, reading}:
+            if rank >= 0:
+                events = select.POLLOUT * (rank == writing) | select.POLLIN * (rank == reading)
+                poll.register(self.executor.links[rank].descriptor, events)
         poll.poll(max(seconds, 0) * 1000)
 
     def _lane(self, plan: Plan, lane: int, done: list[int]) -> _Lane:

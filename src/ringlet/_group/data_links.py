@@ -8,9 +8,9 @@ from typing import Any
 
 from ringlet._collectives import Communicator, LinkBroken, Operation, Workspace
 from ringlet._group.connection_pool import ConnectionPool
+from ringlet._group.future import waited
 from ringlet._group.runner import Result, Runner
 from ringlet._group.stall_detector import StallDetector
-from ringlet._group.waiting import waited
 from ringlet._membership.driver import GroupHandle
 from ringlet._membership.view import View
 from ringlet._network import platform
@@ -109,10 +109,8 @@ class DataLinks:
             stats.seconds_by_method[operation.method] += seconds
             waited.seconds += seconds
             if stats.on_operation:
-                counted, group = (
-                    self._epoch[1].waited if self._epoch else 0.0,
-                    self.runner.membership.view.group,
-                )
+                counted = self._epoch[1].waited if self._epoch else 0.0
+                group = self.runner.membership.view.group
                 stats.on_operation(group, result.number, operation, self._started, self._waited + counted)
                 self._waited = -counted
 

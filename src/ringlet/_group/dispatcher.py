@@ -40,15 +40,11 @@ class Dispatcher:
         self._callers: dict[int, Operation] = {}
         self._warned_of_threads = False
         self._on_close: list[Callable[[BaseException | None], object]] = []
-        self._closing, self._closed, self._idle = threading.RLock(), False, False
+        self._closing, self.closed, self._idle = threading.RLock(), False, False
 
     @property
     def admitted(self) -> bool:
         return self._runner is not None
-
-    @property
-    def closed(self) -> bool:
-        return self._closed
 
     def runner(self, what: str) -> Runner:
         """`what` names the call that needs it, for the error."""
@@ -88,9 +84,8 @@ class Dispatcher:
     def submit(self, operation: Operation, tree: Tree | None = None, refit: Refit = None) -> Future[Any]:
         if self.runner(operation.kind).stopped:
             self._perform(operation, tree, None)  # It raises, saying why.
-        if tree is not None and tree.tied:
-            return self.queue.submit(lambda: self._perform(operation, tree, refit, defer=True), tied=True)
-        return self.queue.submit(lambda: self._perform(operation, tree, refit))
+        tied = tree is not None and tree.tied
+        return self.queue.submit(lambda: self._perform(operation, tree, refit, defer=tied), tied=tied)
 
     def attach(self, membership: GroupHandle | None) -> None:
         """Run later operations in this membership, and free the runner of the last, which has ended."""
@@ -115,7 +110,7 @@ class Dispatcher:
 
     def leave(self, patience: float) -> None:
         """Refuse later calls, and leave once earlier ones are done or have stood still for `patience`."""
-        self._closed = True
+        self.closed = True
         try:
             for subgroup in self._subgroups:
                 subgroup.leave(patience)
@@ -144,7 +139,7 @@ class Dispatcher:
         # A second caller waits for the first, or the process could exit before the others have the result.
         with engine.hurry_on_interrupt(), self._closing:
             try:
-                if not self._closed:
+                if not self.closed:
                     with engine.hurry_on_interrupt():
                         self.leave(self.node.settings.timeout if finish and not engine.hurried else 0.0)
             finally:

@@ -51,7 +51,8 @@ class Engine:
         outlets = Outlets.from_environment()
         self.stats = Stats()
         self._links: dict[Runner, DataLinks] = {}
-        self._at_exit: Callable[[BaseException | None], None] = lambda error: self.close(
+        # Called at interpreter exit, with the uncaught error. A group puts its own closing here.
+        self.at_exit: Callable[[BaseException | None], None] = lambda error: self.close(
             hurry=isinstance(error, KeyboardInterrupt)
         )
         self._hurried = False
@@ -106,10 +107,6 @@ class Engine:
         links.close()
         # What was sent to the old membership must not be taken for a message of the next.
         self.mailbox.empty(runner.membership.view.group.partition(SUBGROUP)[2])
-
-    def at_exit(self, close: Callable[[BaseException | None], None]) -> None:
-        """At interpreter exit, call `close` with the uncaught error, in place of this engine's own."""
-        self._at_exit = close
 
     @property
     def hurried(self) -> bool:
@@ -173,9 +170,8 @@ class Engine:
         def seconds() -> float:
             nonlocal seen, since
             metrics, sending = self.stats.snapshot(), [links.progress() for links in self._links.values()]
-            if (
-                now := (metrics.sent_bytes, metrics.received_bytes, sending, self.mailbox.progress())
-            ) != seen:
+            now = metrics.sent_bytes, metrics.received_bytes, sending, self.mailbox.progress()
+            if now != seen:
                 seen, since = now, time.monotonic()
             return time.monotonic() - since
 
@@ -217,7 +213,7 @@ class Engine:
 
 def _exit() -> None:
     for engine in list(_open):
-        engine._at_exit(getattr(sys, "last_value", None))
+        engine.at_exit(getattr(sys, "last_value", None))
 
 
 def _close_at_exit() -> None:

@@ -7,10 +7,18 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from ringlet._group.waiting import waited
 from ringlet._node.member import Member
 
 T = TypeVar("T")
+
+
+class _Waited(threading.local):
+    """How long each thread has spent in operations and waiting for futures. The rest is its own work."""
+
+    seconds = 0.0
+
+
+waited = _Waited()
 
 
 class Future(concurrent.futures.Future[T]):

@@ -57,52 +57,33 @@ class _EpochOver(Exception):
 class Runner:
     """Numbers the operations of one membership, and commits, retries or repairs each.
 
-    One thread at a time calls `run`. Any thread may call the other methods.
+    One thread at a time calls `run`. Any thread may call the other methods, and read the fields.
     """
 
     def __init__(self, node: Driver, membership: GroupHandle, data: DataPlane) -> None:
         first = membership.released  # The view that admitted this member may since have been replaced.
-        self._node, self._membership, self._data = node, membership, data
-        self._members, self._number = first.members, max(first.done)
+        self._node, self.membership, self._data = node, membership, data
+        # As of the last completed operation or pause, which is the same on every member.
+        self.members, self._number = first.members, max(first.done)
         self._view: View | None = None
         self._current: Operation | None = None
-        self._latest: Result | None = None
+        self.latest: Result | None = None
         self._scope: Scope | None = None
-        self._stopped, self._interrupted = "", False
+        # Why no more operations can run here, if none can.
+        self.stopped = ""
+        self.interrupted = False
         membership.report_calls_with(self.call)
-
-    @property
-    def membership(self) -> GroupHandle:
-        return self._membership
-
-    @property
-    def members(self) -> Members:
-        """As of the last completed operation or pause, which is the same on every member."""
-        return self._members
 
     @property
     def done(self) -> int:
         """Between operations: the number of the last."""
         return self._number
 
-    @property
-    def latest(self) -> Result | None:
-        return self._latest
-
-    @property
-    def stopped(self) -> str:
-        """Why no more operations can run here, if none can."""
-        return self._stopped
-
-    @property
-    def interrupted(self) -> bool:
-        return self._interrupted
-
     def run(self, operation: Operation) -> Any:
         """Raises a `RingletError` with the caller's arrays unchanged. Any other failure leaves the group."""
-        if self._stopped:
-            raise failures.stopped(operation.kind, self._stopped)
-        operation.begin(self._members)
+        if self.stopped:
+            raise failures.stopped(operation.kind, self.stopped)
+        operation.begin(self.members)
         if scope := self._scope:
             scope.stamp(operation)
         try:
@@ -117,7 +98,7 @@ class Runner:
             raise
         finally:
             self._current = None
-        self._members = result.contributors
+        self.members = result.contributors
         if scope:
             scope.completed(operation, result)
         try:
@@ -144,7 +125,7 @@ class Runner:
 
     def check(self) -> None:
         """Raise if the present attempt should end."""
-        if self._stopped or not self._membership.is_running(self._view, self._number):
+        if self.stopped or not self.membership.is_running(self._view, self._number):
             raise _EpochOver
 
     def enter_scope(self, scope: Scope) -> None:
@@ -153,23 +134,23 @@ class Runner:
 
     def resume(self) -> None:
         """After a pause: take on the members of the view that ended it."""
-        self._members = self._membership.released.members
+        self.members = self.membership.released.members
 
     def stop(self, reason: str) -> None:
         """Fail the operation in progress, and all later ones."""
-        self._stopped = self._stopped or reason
+        self.stopped = self.stopped or reason
 
     def leave(self) -> None:
-        self._node.post(self._membership.leave)
+        self._node.post(self.membership.leave)
 
     def abandon(self, cause: BaseException) -> None:
         """Leave: the others cannot complete an operation without this member, and it cannot skip one."""
         self.stop(f"this process left the group when {type(cause).__name__} cut an operation short")
-        self._interrupted = not isinstance(cause, Exception)
+        self.interrupted = not isinstance(cause, Exception)
         self.leave()
 
     def _complete(self, number: int, operation: Operation) -> Result:
-        membership, node, view = self._membership, self._node, self._view
+        membership, node, view = self.membership, self._node, self._view
         if view is None or not membership.is_running(view, number):
             view = self._await_view(after=None)
         while True:
@@ -183,7 +164,7 @@ class Runner:
                     result = self._data.execute(view, operation, number, flags)
                 with node.lock:
                     if membership.complete(number, view.epoch):
-                        self._latest = result
+                        self.latest = result
                         if membership.leavers:
                             node.post(lambda: None)  # They are waiting to be told.
                         return result
@@ -197,13 +178,13 @@ class Runner:
             view = self._await_view(after=view)
 
     def _await_view(self, after: View | None) -> View:
-        membership, node, number, label = self._membership, self._node, self._number, self.label()
+        membership, node, number, label = self.membership, self._node, self._number, self.label()
 
         def running() -> View | None:
             if calls := membership.take_mismatch(number):
                 raise failures.mismatch(label, calls, node.name)
-            if self._stopped:
-                raise failures.stopped(label, self._stopped)
+            if self.stopped:
+                raise failures.stopped(label, self.stopped)
             if leaver := membership.leaver_before(number):
                 reason = f"{node.name(leaver)} left the group without making this call"
                 raise failures.peer_lost(label, reason)

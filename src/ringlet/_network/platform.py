@@ -30,7 +30,6 @@ from ringlet._text import printable
 
 SYSTEM: str = sys.platform
 
-
 _LINUX_KEEPALIVE = (4, 5, 6)  # TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT
 _LINUX_TCP_USER_TIMEOUT = 18  # milliseconds
 _LINUX_TCP_RTO_MAX_MS = 44

@@ -40,7 +40,6 @@ IDLE_TICK = 0.25
 # A longer gap between ticks is this process's own pause, which must not count against its peers.
 LONGEST_TICK = 1.0
 
-
 T = TypeVar("T")
 
 

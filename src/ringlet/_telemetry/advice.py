@@ -62,7 +62,7 @@ class Adviser:
         self._node, self._stats = node, stats
         self._periods: deque[Period] = deque(maxlen=HISTORY)
         self._start = self._totals()
-        self._said = node.settings.name.startswith(EXEMPT)
+        self.quiet = node.settings.name.startswith(EXEMPT)
 
     @property
     def load(self) -> Load:
@@ -72,9 +72,6 @@ class Adviser:
         idle = max(time.monotonic() - self._start.seconds - SAMPLE_EVERY, 0.0)
         share = wire / (sum(period.seconds for period in recent) + idle)
         return Load(min(share, 1.0), round(8 * sum(period.sent_bytes for period in recent) / wire))
-
-    def keep_quiet(self) -> None:
-        self._said = True
 
     async def run(self) -> None:
         pause = 0
@@ -87,8 +84,8 @@ class Adviser:
                 continue
             self._periods.append(totals.since(self._start))
             self._start, pause = totals, pause - 1
-            if not self._said and pause <= 0 and (share := steady_share(self._periods)) > MOST:
-                self._said, pause = await self._advise(share), RECENT
+            if not self.quiet and pause <= 0 and (share := steady_share(self._periods)) > MOST:
+                self.quiet, pause = await self._advise(share), RECENT
 
     def _totals(self) -> Period:
         now, methods = self._stats.snapshot(), Counter(self._stats.seconds_by_method.copy())

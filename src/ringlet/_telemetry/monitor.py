@@ -104,7 +104,7 @@ class Monitor:
 
     def give_no_advice(self) -> None:
         """For a job that chooses its own compression, and says so when its steps wait for the link."""
-        self._adviser.keep_quiet()
+        self._adviser.quiet = True
 
     def stage(self, text: str | None, trained: int, course: Course) -> None:
         """Say which part of a model this node holds, or with None that its pipeline is closed.

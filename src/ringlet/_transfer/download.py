@@ -11,8 +11,7 @@ from ringlet._network.security.records import BadRecord
 from ringlet._network.transport.paths import choose_now
 from ringlet._network.transport.stream import RECORD_SIZE, Stream
 from ringlet._node.node import Node
-from ringlet._transfer.entry import Entry, Sink
-from ringlet._transfer.messages import MAX_DOCUMENT_BYTES, DownloadRequest, Listing
+from ringlet._transfer.entry import MAX_DOCUMENT_BYTES, DownloadRequest, Entry, Listing, Sink
 from ringlet._wire import ConnectionKind
 
 log = logging.getLogger("ringlet")

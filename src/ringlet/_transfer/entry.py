@@ -1,10 +1,12 @@
-"""The unit of a transfer, what offers it and what takes it."""
+"""The unit of a transfer, how it is asked for, what offers it and what takes it."""
 
 import hashlib
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ringlet._wire import Count, Packed
+
+MAX_DOCUMENT_BYTES = 256 << 20
 
 
 class Entry(Packed, frozen=True):
@@ -20,6 +22,17 @@ class Entry(Packed, frozen=True):
     @property
     def names(self) -> tuple[str, ...]:
         return self.name, *self.aliases
+
+
+class DownloadRequest(Packed, frozen=True):
+    """The digests of the wanted entries, each with the offset to start at. None asks for the `Listing`."""
+
+    wanted: list[tuple[bytes, Count]] | None
+
+
+class Listing(Packed, frozen=True):
+    manifest: bytes
+    entries: list[Entry]
 
 
 def new_digest(kind: str) -> "hashlib._Hash":

@@ -14,8 +14,7 @@ from msgspec.msgpack import encode
 from ringlet._network.transport.stream import Stream
 from ringlet._network.transport.transport import Connection
 from ringlet._node.node import Node
-from ringlet._transfer.entry import Source
-from ringlet._transfer.messages import MAX_DOCUMENT_BYTES, DownloadRequest, Listing
+from ringlet._transfer.entry import MAX_DOCUMENT_BYTES, DownloadRequest, Listing, Source
 from ringlet._wire import ConnectionKind
 
 log = logging.getLogger("ringlet")

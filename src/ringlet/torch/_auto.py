@@ -16,7 +16,7 @@ from ringlet._api import Group, peers_of
 from ringlet._collectives.compression import Compression
 from ringlet._errors import RingletError
 from ringlet._group.collectives import dispatcher_of
-from ringlet._group.waiting import waited
+from ringlet._group.future import waited
 from ringlet._participant import Participant, participant_of
 from ringlet._text import listed
 from ringlet._training.arguments import integer

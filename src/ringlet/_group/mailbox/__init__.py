@@ -5,6 +5,6 @@ the receiver until a `Receive` claims it.
 """
 
 from ringlet._group.mailbox.mailbox import Mailbox
-from ringlet._group.mailbox.requests import Receive, Send
+from ringlet._group.mailbox.protocol import Receive, Send
 
 __all__ = ["Mailbox", "Receive", "Send"]

@@ -9,8 +9,7 @@ import numpy as np
 
 from ringlet._group.mailbox.link import Link
 from ringlet._group.mailbox.matcher import Matcher
-from ringlet._group.mailbox.protocol import Header, Message, Receipt, Verb
-from ringlet._group.mailbox.requests import Receive
+from ringlet._group.mailbox.protocol import Header, Message, Receipt, Receive, Verb
 from ringlet._network.security.records import BadRecord, decode
 
 log = logging.getLogger("ringlet")

@@ -22,7 +22,7 @@ from ringlet._group.mailbox.inbox import Inbox
 from ringlet._group.mailbox.link import new_link
 from ringlet._group.mailbox.matcher import Matcher
 from ringlet._group.mailbox.outbox import Outbox
-from ringlet._group.mailbox.requests import MailboxRequest, Receive, Send
+from ringlet._group.mailbox.protocol import MailboxRequest, Receive, Send
 from ringlet._group.mailbox.waker import Waker
 from ringlet._network.security.records import SNUG_PAYLOAD
 from ringlet._network.transport.transport import Connection

@@ -1,7 +1,6 @@
 """Pairs the receives that are posted with the messages that have arrived, each in their order."""
 
-from ringlet._group.mailbox.protocol import Message
-from ringlet._group.mailbox.requests import Receive
+from ringlet._group.mailbox.protocol import Message, Receive
 
 # Past this many unclaimed bytes, a sender is held up until some `recv` waits for it.
 MAX_UNCLAIMED = 64 << 20

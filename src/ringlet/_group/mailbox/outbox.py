@@ -6,8 +6,7 @@ import time
 import msgspec
 
 from ringlet._group.mailbox.link import Link
-from ringlet._group.mailbox.protocol import Header, Receipt, Verb
-from ringlet._group.mailbox.requests import Send
+from ringlet._group.mailbox.protocol import Header, Receipt, Send, Verb
 from ringlet._network.routes import Route
 from ringlet._network.security.records import BadRecord, decode
 from ringlet._node.node import Node

@@ -98,13 +98,9 @@ class Connector:
         return Stream(session, patience, lambda: peer is not None and peer.link not in (None, link))
 
     async def _open_either_way(self, peer: Peer, kind: ConnectionKind, key: str) -> Connection:
-        ways = (
-            [self.dial, self._request_dial_back]
-            if peer.proven or peer.takes_data
-            else [self._request_dial_back, self.dial]
-        )
+        ways = [self.dial, self._request_dial_back]
         troubles = []
-        for way in ways:
+        for way in ways if peer.proven or peer.takes_data else reversed(ways):
             try:
                 return replace(await way(peer, kind, key), key=key)
             except OSError as error:

@@ -20,11 +20,10 @@ from ringlet._network.security.tls import WrongKey
 from ringlet._network.tasks import Tasks
 from ringlet._network.transport.control_link import ControlLink, HungUp
 from ringlet._network.transport.dial import MAX_ATTEMPTS, DialTarget, Unreachable, dial
-from ringlet._network.transport.gossip import Goodbye, Gossip, Introduce, Known, Moved
-from ringlet._network.transport.node_info import NodeInfo, WrongVersion, tag_of
+from ringlet._network.transport.node_info import Interfaces, NodeInfo, WrongVersion, tag_of
 from ringlet._network.transport.peer import Contact, Peer, contact_of
 from ringlet._network.transport.transport import HANDSHAKE_TIMEOUT, Connection, Transport
-from ringlet._wire import ConnectionKind
+from ringlet._wire import ConnectionKind, Packed
 
 log = logging.getLogger("ringlet")
 
@@ -44,6 +43,29 @@ class Topic(IntEnum):
     STALL = 3
     TOPOLOGY = 4
     USER = 5
+
+
+class Known(Packed, frozen=True, tag=1):
+    contacts: list[Contact]
+
+
+class Introduce(Packed, frozen=True, tag=2):
+    """Asks the receiver to pass the sender's contact to a node that the sender cannot dial."""
+
+    target: str
+
+
+class Moved(Packed, frozen=True, tag=3):
+    contact: Contact
+    interfaces: Interfaces
+
+
+class Goodbye(Packed, frozen=True, tag=4):
+    pass
+
+
+# What linked nodes tell each other about where nodes are.
+Gossip = Known | Introduce | Moved | Goodbye
 
 
 class Observer(Protocol):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ringlet._group.collectives import Collectives, dispatcher_of
-from ringlet._group.waiting import waited
+from ringlet._group.future import waited
 from ringlet._participant import Participant, participant_of
 from ringlet._training.arguments import check_group, integer
 from ringlet._training.averaging.diloco import Rounds
