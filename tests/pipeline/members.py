@@ -56,9 +56,9 @@ def open_pipeline(group, model, room=None, **settings):
         model = "mixed"
     if model in ("mixed", "slow"):
         return modules.pipeline(group, getattr(modules, model)(), **settings)
-    if model == "tables":
+    if model.endswith("tables"):
         with torch.device("meta"):
-            empty = modules.tables()
+            empty = modules.tables(streams=model != "tables")
         return modules.pipeline(group, empty, **settings)
     return jobs.pipeline(group, model, **settings)
 
@@ -81,6 +81,7 @@ def run(model, steps, join, kills=(), sizes=(), slowdown=1, places=(), copied=()
 
     def note(plan):
         plans.append({"split": plan.split, "reason": plan.reason, "holds": [s.holds for s in plan.stages]})
+        plans[-1]["streamed"] = [stage.streamed for stage in plan.stages]
         plans[-1]["own layers"] = len(plan.stage_of(group.members[group.rank].id).layers)
 
     with ringlet.join(**join) as group, open_pipeline(group, model, on_plan=note, **settings) as pipe:

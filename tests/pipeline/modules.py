@@ -12,20 +12,21 @@ TABLE_BYTES = 120_000_000
 
 
 class Table(nn.Module):
-    """Takes much memory and little time."""
+    """Takes much memory and little time. A parameter can be streamed, and a buffer cannot."""
 
-    def __init__(self):
+    def __init__(self, streams):
         super().__init__()
-        self.table = nn.Parameter(torch.full((TABLE_BYTES // 32, 8), 0.1), requires_grad=False)
+        table = torch.full((TABLE_BYTES // 32, 8), 0.1)
+        self.table = nn.Parameter(table, requires_grad=False) if streams else nn.Buffer(table)
         self.linear = nn.Linear(8, 8)
 
     def forward(self, x):
         return self.linear(x + self.table[-1]).tanh()
 
 
-def tables():
+def tables(streams=False):
     torch.manual_seed(0)
-    return nn.Sequential(Table(), Table(), Table())
+    return nn.Sequential(*(Table(streams) for _ in range(3)))
 
 
 class Slow(nn.Linear):

@@ -263,6 +263,18 @@ def test_a_step_that_is_not_finite_stops_every_machine(machines, tmp_path, split
     assert (alone["started"], alone["losses"]) == (1, close(modules.plain_loop(modules.mixed(), 3)[0]))
 
 
+def test_a_survivor_streams_what_it_cannot_hold(machines, tmp_path):
+    tables = modules.tables(streams=True)
+    safetensors.torch.save_model(tables, weights := str(tmp_path / "tables.safetensors"))
+    settings = {"weights": weights, "room": int(2.75 * modules.TABLE_BYTES), "checkpoint_every": 1}
+    work = job("frozen tables", 6, 2, kills=[(3, 0)], sizes=[(4, 1)], copied=[2], **settings)
+    for number in range(2):
+        machines.start(number, work)
+    survivor = machines.end(1 - machines.await_death())
+    assert [survivor["plans"][number]["streamed"] for number in (0, -1)] == [[0, 0], [3]]
+    assert survivor["losses"] == close(modules.plain_loop(tables, 6)[0])
+
+
 def test_a_survivor_that_cannot_hold_the_model_saves_and_waits_for_a_newcomer(machines, tmp_path):
     tables = modules.tables()
     safetensors.torch.save_model(tables, weights := str(tmp_path / "tables.safetensors"))

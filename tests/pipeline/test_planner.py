@@ -18,15 +18,16 @@ LAYERS, MICRO_BATCHES = 12, 16
 
 def work(trained=0.001):
     """Every unit has 1 GB of frozen weights, and this many GB that are trained."""
-    sizes = GB + 4 * int(trained * GB), int(trained * GB), 3 * int(trained * GB)
+    sizes = GB + 4 * int(trained * GB), int(trained * GB), 3 * int(trained * GB), GB
     layers = [Size("", range(number, number + 1), *sizes) for number in range(LAYERS)]
     ends = [Size(role, range(0), *sizes) for role in ("embedding", "head")]
     return Work([ends[0], *layers, ends[1]], False, MICRO_BATCHES)
 
 
-def machine(name, seconds=1.0, gigabytes=100, kept=0):
+def machine(name, seconds=1.0, gigabytes=100, kept=0, disk=0):
     layer = Cost(seconds, seconds / 2, int(kept * GB), 10**6)
-    return Machine(name, name, "cpu", 0, int(gigabytes * GB), (Cost(output=10**6), *[layer] * (LAYERS + 1)))
+    costs = (Cost(output=10**6), *[layer] * (LAYERS + 1))
+    return Machine(name, name, "cpu", 0, int(gigabytes * GB), costs, streaming_speed=disk * GB)
 
 
 def plan(*machines, split="pipeline", mbit=1000, links=(), running=False, **options):
@@ -98,6 +99,21 @@ def test_activations_are_recomputed_only_where_they_would_not_fit():
     assert {stage.name: stage.recompute for stage in chosen.stages}["b"] == 0
     (stage,) = plan(machine("a", gigabytes=16, kept=0.5)).stages
     assert stage.recompute and stage.memory <= stage.limit
+
+
+def test_only_as_much_is_streamed_as_memory_demands():
+    stages = [plan(machine("a", gigabytes=size, disk=1)).stages[0] for size in (15, 13.9, 8.9, 2.9)]
+    assert [stage.streamed for stage in stages] == [0, 1, 8, 14]
+    assert all(stage.memory <= stage.limit for stage in stages)
+    assert stages[0].seconds == stages[1].seconds < stages[2].seconds < stages[3].seconds
+    assert "7 streamed (40% of the time)" in stages[2].savings
+    with pytest.raises(DoesNotFit):
+        plan(machine("a", gigabytes=1.9, disk=1))
+
+
+def test_the_disk_decides_between_streaming_and_recomputing():
+    fast, slow = (plan(machine("a", gigabytes=16, kept=0.5, disk=disk)).stages[0] for disk in (20, 0.1))
+    assert (fast.recompute, slow.streamed) == (0, 1) and fast.streamed > 1 and slow.recompute
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import contextlib
 import hashlib
+import mmap
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from ringlet._transfer import Entry
 
 # A part that has not grown for this many seconds was left by a process that was killed.
 _ABANDONED = 86_400
+_TIMED_BYTES = 64 << 20
 
 
 @dataclass
@@ -73,11 +75,22 @@ class Store:
             return np.empty(1, np.uint8)[:0]  # torch can give this one another type.
         while place := self._place(tensor):
             if mapped:
-                return np.memmap(place[0], np.uint8, "r", place[1], tensor.nbytes)
+                return np.memmap(place[0], np.uint8, "c", place[1], tensor.nbytes)
             data = np.fromfile(place[0], np.uint8, tensor.nbytes, offset=place[1])
             if self._place(tensor) == place:  # Or else the file changed while it was read.
                 return data
         raise OSError(self.trouble or f"{tensor.name} is not on this machine")
+
+    def speed(self, tensors: Iterable[Tensor]) -> float | None:
+        """The bytes a second at which the largest of those that are here is mapped from the disk."""
+        largest = max(filter(self.lists, tensors), key=lambda tensor: tensor.nbytes, default=None)
+        if not (largest and (place := self._place(largest))):
+            return None
+        with place[0].open("rb") as file, contextlib.suppress(AttributeError):  # macOS lacks it.
+            os.posix_fadvise(file.fileno(), place[1], _TIMED_BYTES, os.POSIX_FADV_DONTNEED)
+        data, started = self.read(largest, mapped=True)[:_TIMED_BYTES], time.perf_counter()
+        data[:: mmap.PAGESIZE].sum()
+        return len(data) / (time.perf_counter() - started)
 
     def received(self, entry: Entry) -> int:
         if self._places.get(entry.digest):

@@ -1,6 +1,6 @@
 """All that the pipeline's decisions need of a framework. torch supplies it, and so does the simulator."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -40,7 +40,8 @@ class Shard(Protocol):
     def keep(self, units: Iterable[int], version: Version) -> None:
         """Free the other units, and forget what is of another version."""
 
-    def load_frozen(self, units: Iterable[int]) -> None: ...
+    def load_frozen(self, units: Iterable[int], streamed: Collection[int]) -> None:
+        """Those that are `streamed` leave their weights in the files."""
 
     def load_state(self, unit: int, file: Path | None) -> None:
         """Without a file, as it is before the first step. Raises `OSError` if the file is damaged."""

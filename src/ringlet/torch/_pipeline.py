@@ -22,7 +22,7 @@ from ringlet._pipeline.recovery.snapshots import Snapshots
 from ringlet._pipeline.run import Run
 from ringlet._recipe import Recipe, Resources, Role
 from ringlet._settings import whole
-from ringlet.torch._stage import arguments, devices
+from ringlet.torch._stage import arguments, devices, profile
 from ringlet.torch._stage.feed import Feed, digest_of_all
 from ringlet.torch._stage.hf import costs
 from ringlet.torch._stage.hf.language_model import LanguageModel
@@ -77,11 +77,12 @@ class RecipePipeline:
         limit = resources.memory or devices.usable(place)
         with model.running(training=True):
             measured, tokens = self._measure(objective, first, limit - devices.used(place))
+        speed = profile.streaming_speed(model, limit)
         devices.release(place)
         paths = model.paths if isinstance(model, LanguageModel) else ""
         name = engine.node.member(engine.node.id).name
         own = Machine(
-            engine.node.id, name, str(place), devices.used(place), limit, tuple(measured), None, paths
+            engine.node.id, name, str(place), devices.used(place), limit, tuple(measured), None, paths, speed
         )
 
         shard, bits = (

@@ -34,7 +34,7 @@ class Shard:
         kept = self._frozen if version == self.version else ()
         self.version, self.weights = version, {u: past for u, past in self.weights.items() if u in kept}
 
-    def load_frozen(self, units):
+    def load_frozen(self, units, streamed):
         self._frozen |= set(units)
         require(17, len(self._frozen) <= self._host.machine.room, "a machine holds more than it has room for")
 

@@ -1,5 +1,6 @@
 """The memory and the time that a machine would need for each range of units. There is no I/O here."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,10 +8,11 @@ from itertools import pairwise
 import numpy as np
 import numpy.typing as npt
 
-from ringlet._pipeline.planning.plan import in_flight
+from ringlet._pipeline.planning.plan import Assignment, in_flight
 from ringlet._wire import Count, Packed
 
 Table = npt.NDArray[np.float64]
+Places = npt.NDArray[np.int64]
 
 # What freed activations leave unusable in the allocator, and what the network's buffers take.
 FRAGMENTATION = 1.25
@@ -33,11 +35,13 @@ class Cost(Packed, frozen=True):
     scratch: Count = 0
     #: Seconds that a micro-batch takes on top of its tokens', such as the host's for launching kernels.
     overhead: float = 0.0
+    #: How often its weights are read, if that is more than once in each direction.
+    readings: float = 0.0
 
     def of(self, usual: float, most: int) -> "Cost":
         """A micro-batch's, from a token's. It has the `usual` number of tokens, and memory for the `most`."""
         seconds = self.overhead + usual * self.seconds, self.overhead / 2 + usual * self.forward_seconds
-        return Cost(*seconds, most * self.kept, most * self.output, self.scratch)
+        return Cost(*seconds, most * self.kept, most * self.output, self.scratch, 0.0, usual * self.readings)
 
 
 class Machine(Packed, frozen=True):
@@ -54,6 +58,8 @@ class Machine(Packed, frozen=True):
     pace: float | None = None
     #: The fast paths that it has proved, in words.
     paths: str = ""
+    #: The bytes a second at which it streams frozen weights, or 0 if it cannot.
+    streaming_speed: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,8 @@ class Size:
     trained_bytes: int
     #: What training changes, which is what a copy of the unit holds.
     state_bytes: int
+    #: The part of `resident_bytes` that can be left in the model's files.
+    streamable_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -105,13 +113,16 @@ class Options:
 
     memory: Table
     #: How many of the range's units, from its start, run again for the backward pass.
-    recompute: npt.NDArray[np.int64]
+    recompute: Places
+    #: How many of them, from its start, are streamed, and what that adds to the seconds.
+    streamed: Places
+    streaming_seconds: Table
     seconds: Table
     forward_seconds: Table
 
 
 def options(machine: Machine, work: Work, later_stages: int, alone: bool) -> Options:
-    """Only as many units are recomputed as memory demands."""
+    """Only as many units are recomputed or streamed as memory demands, whichever costs less time."""
     costs, held = machine.costs, in_flight(later_stages, work.micro_batches)
     kept, outputs = [cost.kept for cost in costs], [cost.output for cost in costs]
     fixed = machine.base + BUFFER_BYTES + _sums([unit.resident_bytes for unit in work.units])
@@ -124,16 +135,56 @@ def options(machine: Machine, work: Work, later_stages: int, alone: bool) -> Opt
         fixed += (4 if work.compression == "auto" else 2) * _sums([u.trained_bytes for u in work.units])
     messages = 0 if alone else 4 * held * _maxima(outputs)
     plain = fixed + scratch + FRAGMENTATION * (held * _sums(kept) + messages)
-    # A recomputed unit keeps only its input, but for the one that is running.
-    spared = np.cumsum([0.0, *(FRAGMENTATION * held * max(cost.kept - cost.output, 0) for cost in costs)])
-    running, (starts, stops) = FRAGMENTATION * _maxima(kept), np.indices(plain.shape)
-    until = np.minimum(np.searchsorted(spared, spared[starts] + plain + running - machine.limit), stops)
-    lean = plain + running - (spared[until] - spared[starts])
-    until = np.where((plain > machine.limit) & (lean < plain), until, starts)
-    pace = machine.pace or 1.0
+    # What the first units of a range change, if they are recomputed: each keeps only its input, but for the
+    # one that is running. And if they are streamed: two are in, and MPS has a copy of one.
+    spared = _sums([held * max(cost.kept - cost.output, 0) for cost in costs])
+    recomputing = FRAGMENTATION * (_maxima(kept) - spared)
+    frozen = [unit.streamable_bytes * bool(machine.streaming_speed) for unit in work.units]
+    layers = [nbytes * bool(unit.layers) for nbytes, unit in zip(frozen, work.units, strict=True)]
+    streaming = (2 + machine.device.startswith("mps")) * _maxima(layers) - _sums(frozen)
+    pace, (starts, stops) = machine.pace or 1.0, np.indices(plain.shape)
     forward = pace * _sums([cost.forward_seconds for cost in costs])
+    fetching = pace * _sums(
+        [streaming_seconds(machine, *each) for each in zip(work.units, costs, strict=True)]
+    )
+    ways = []
+    # Recomputing comes first, or after the embedding, which costs nothing to stream, or after everything.
+    for first in [starts, np.clip(1, starts, stops), stops] if any(frozen) else [starts]:
+        until = _fewest(plain + streaming[starts, first], recomputing, machine.limit)
+        upto = _fewest(lean := plain + recomputing[starts, until], streaming, machine.limit)
+        ways.append((lean + streaming[starts, upto], until, upto))
+    memory, until, upto = map(np.stack, zip(*ways, strict=True))
+    best = np.lexsort((forward[starts, until] + fetching[starts, upto], np.maximum(memory, machine.limit)), 0)
+    memory, until, upto = (each[best[0], starts, stops] for each in (memory, until, upto))
     seconds = pace * _sums([cost.seconds for cost in costs]) + forward[starts, until]
-    return Options(np.where(until > starts, lean, plain), until - starts, seconds, forward)
+    waits = fetching[starts, upto]
+    return Options(memory, until - starts, upto - starts, waits, seconds + waits, forward + waits / 2)
+
+
+def streaming_seconds(machine: Machine, unit: Size, cost: Cost) -> float:
+    """What streaming a unit adds to a micro-batch. Computing hides a layer's in part."""
+    if not machine.streaming_speed or unit.role == "embedding":
+        return 0.0
+    fetching = max(cost.readings, 2) * unit.streamable_bytes / machine.streaming_speed
+    return fetching if unit.role else math.hypot(fetching, cost.seconds) - cost.seconds
+
+
+def stage_seconds(stage: Assignment, machine: Machine, work: Work, tokens: float) -> float:
+    """For a micro-batch of so many tokens, by the machine's first measurements."""
+    costs, own = [cost.of(tokens, 0) for cost in machine.costs], range(stage.start, stage.stop)
+    again = sum(costs[unit].forward_seconds for unit in own[: stage.recompute])
+    waits = sum(streaming_seconds(machine, work.units[unit], costs[unit]) for unit in own[: stage.streamed])
+    return sum(costs[unit].seconds for unit in stage.units) + again + waits
+
+
+def _fewest(memory: Table, change: Table, limit: int) -> Places:
+    """Up to which unit each range needs the `change` to fit, or else comes nearest."""
+    starts, stops, until = np.indices((len(memory),) * 3, sparse=True)
+    if memory.max() <= limit:
+        return np.broadcast_to(starts[..., 0], memory.shape)
+    excess = np.maximum(memory[..., None] + np.where(until < starts, np.inf, change[:, None]), limit)
+    places: Places = np.where(until > stops, np.inf, excess).argmin(axis=2)
+    return places
 
 
 def pipeline_seconds(

@@ -27,15 +27,24 @@ class Assignment(Packed, frozen=True):
     seconds: float
     #: The fast paths that it takes, in words.
     paths: str = ""
+    #: How many of its first units leave their frozen weights in the files, and the seconds that this adds.
+    streamed: Count = 0
+    streaming_seconds: float = 0.0
 
     @property
     def layers(self) -> range:
         return range(self.first_layer, self.first_layer + self.layer_count)
 
     @property
-    def recomputed(self) -> str:
+    def savings(self) -> str:
+        """What it does to fit, in words."""
         count = min(self.recompute - (self.start == 0), self.layer_count)
-        return "" if count < 1 else ", recomputed" if count == self.layer_count else f", {count} recomputed"
+        words = "" if count < 1 else ", recomputed" if count == self.layer_count else f", {count} recomputed"
+        if self.streamed:
+            count = min(self.streamed - (self.start == 0), self.layer_count)
+            which = "all " if self.streamed == self.stop - self.start else f"{count or 'embedding'} "
+            words += f", {which}streamed ({self.streaming_seconds / (self.seconds or 1):.0%} of the time)"
+        return words
 
     @property
     def units(self) -> list[int]:
@@ -69,12 +78,15 @@ class Plan(Packed, frozen=True):
     def units_of(self, member: str) -> list[int]:
         return stage.units if (stage := self.stage_of(member)) else []
 
+    def streamed_of(self, member: str) -> range:
+        return range(s.start, s.start + s.streamed) if (s := self.stage_of(member)) else range(0)
+
     def __str__(self) -> str:
         rows = [
             (
                 printable(stage.name),
                 printable(stage.device),
-                printable(stage.holds) + stage.recomputed,
+                printable(stage.holds) + stage.savings,
                 f"{size_in_words(stage.memory)} of {size_in_words(stage.limit)}",
                 printable(stage.paths),
             )

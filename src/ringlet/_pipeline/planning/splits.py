@@ -176,6 +176,7 @@ class Splits:
             *(int(options.memory[start, stop]), machine.limit),
             *(int(options.recompute[start, stop]), float(options.seconds[start, stop])),
             machine.paths if units else "",
+            *(int(options.streamed[start, stop]), float(options.streaming_seconds[start, stop])),
         )
 
     def _first(self, order: Sequence[Machine]) -> int:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ringlet._errors import PeerLost
 from ringlet._group.runner import Runner
 from ringlet._pipeline.host import Background, Host
-from ringlet._pipeline.planning.estimate import Machine, Work
+from ringlet._pipeline.planning.estimate import Machine, Work, stage_seconds
 from ringlet._pipeline.planning.pace import Paces
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.planning.planner import DoesNotFit, Planner
@@ -127,13 +127,14 @@ class Placement:
         if not (self.plan and self.coming) or (self._loading and self._loading[0] is self.coming):
             return True
         shard, units = self._shard, self.coming.units_of(self._own.member)
+        streamed = self.coming.streamed_of(self._own.member)
         idle, initial = not self.plan.units_of(self._own.member), not self.progress.version.step
 
         def load(check: Callable[[], None]) -> None:
             shard.fetch(units, initial=initial)
             if idle:  # The others have no room for new units until they have let go of old ones.
                 shard.keep(units, INITIAL)
-                shard.load_frozen(units)
+                shard.load_frozen(units, streamed)
 
         self._loading = self.coming, self._host.background("ringlet-load", load)
         return self._loading[1].done(LOADING_PATIENCE)
@@ -159,7 +160,7 @@ class Placement:
                 return f"{self._own.name} could not fetch the trained state: {error}", {}
             shard.fetch([unit for unit in units if unit not in live], initial=not version.step)
             shard.keep(units, version)
-            shard.load_frozen(units)
+            shard.load_frozen(units, plan.streamed_of(attempt.me))
             if bad := [unit for unit in stored if not self._snapshots.read(version, unit, shard.load_state)]:
                 return f"{self._own.name} has a damaged file", {unit: sources.get(unit, "") for unit in bad}
             for unit in set(units) - set(shard.units):
@@ -188,13 +189,9 @@ class Placement:
         if plan is None or self.coming or len(attempt.members) == 1:
             return
         for stage in plan.working:
-            part, costs = parts[stage.member], self._inventories[stage.member].machine.costs
+            part, machine = parts[stage.member], self._inventories[stage.member].machine
             usual = part.own_tokens / max(part.micro_batches, 1) if plan.capacity else 1
-            costs = tuple(cost.of(usual, 0) for cost in costs)
-            again = sum(cost.forward_seconds for cost in costs[stage.start :][: stage.recompute])
-            predicted[stage.member] = part.micro_batches * (
-                sum(costs[u].seconds for u in stage.units) + again
-            )
+            predicted[stage.member] = part.micro_batches * stage_seconds(stage, machine, self._work, usual)
         if not (gain := self._paces.add({member: part.seconds for member, part in parts.items()}, predicted)):
             return
 
@@ -263,7 +260,7 @@ class Placement:
             return (
                 plan.split,
                 plan.capacity,
-                [(stage.member, stage.units, stage.recompute) for stage in plan.stages],
+                [(stage.member, stage.units, stage.recompute, stage.streamed) for stage in plan.stages],
             )
 
         plan = replace(plan, saves_every=SAVE_EVERY * self._snapshots.durable)

@@ -3,16 +3,21 @@
 import contextlib
 import ctypes
 import hashlib
+import mmap
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
 from ringlet._wording import setting
+from ringlet.torch._stage.units import bytes_of
+
+Source = Callable[[], torch.Tensor]
 
 # Of the free memory, this share is planned with when the user sets no limit.
 HEADROOM = 0.9
@@ -75,6 +80,37 @@ def to_host(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     return lambda: copied.synchronize() or copy
 
 
+def staged(read: Source, like: torch.Tensor, device: torch.device) -> Source:
+    """Gives it in the type of `like`. For a card it stays in pinned memory, while the host has plenty."""
+
+    def converted() -> torch.Tensor:
+        return read().to(like.dtype).contiguous()
+
+    if device.type != "cuda" or free_on_host() - 2 * like.nbytes < psutil.virtual_memory().total / 3:
+        return converted
+    pinned = converted().pin_memory()
+    return lambda: pinned
+
+
+def fetcher(device: torch.device) -> Callable[[Mapping[str, Source]], dict[str, torch.Tensor]]:
+    """For another thread: reads tensors from the disk, and copies them to a card beside its work."""
+    computing = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    queued = computing and computing.record_event()
+
+    def fetch(source: Source) -> torch.Tensor:
+        tensor = source()
+        if not (computing and queued):  # MPS takes calls from one thread only.
+            np.frombuffer(bytes_of(tensor), np.uint8)[:: mmap.PAGESIZE].sum()
+            return tensor
+        queued.synchronize()  # Or else the host would run ahead, and fill the card with layers.
+        with torch.cuda.stream(_copying(device, "weights")):
+            tensor = tensor.to(device)
+        tensor.record_stream(computing)
+        return tensor
+
+    return lambda sources: {name: fetch(source) for name, source in sources.items()}
+
+
 @cache
 def _copying(device: torch.device, direction: str) -> Any:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
@@ -91,12 +127,15 @@ def usable(device: torch.device) -> int:
     """Bytes that this process could hold, with those of `used`."""
     if device.type == "cuda":
         return used(device) + int(HEADROOM * torch.cuda.mem_get_info(device)[0])
-    limit = used(device) + int(HEADROOM * psutil.virtual_memory().available)
-    if device.type == "mps":
-        limit = min(limit, torch.mps.recommended_max_memory())
+    limit = used(device) + int(HEADROOM * free_on_host())
+    return min(limit, torch.mps.recommended_max_memory()) if device.type == "mps" else limit
+
+
+def free_on_host() -> int:
+    free: int = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # A container without a limit has "max" here.
-        limit = min(limit, int(HEADROOM * int(_CGROUP_LIMIT.read_text())))
-    return limit
+        free = min(free, int(_CGROUP_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    return free
 
 
 def release(device: torch.device) -> None:

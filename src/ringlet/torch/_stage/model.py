@@ -3,6 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -10,8 +11,9 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from ringlet.torch._stage import devices
-from ringlet.torch._stage.frozen import brought
+from ringlet.torch._stage.frozen import BACKWARD, FORWARD, Frozen, placeholder
 from ringlet.torch._stage.units import MicroBatch, Pass, Unit
+from ringlet.torch._stage.weights import Weights
 
 
 class Model(ABC):
@@ -19,6 +21,7 @@ class Model(ABC):
 
     root: nn.Module
     units: list[Unit]
+    weights: Weights | None
     #: The first and the last unit share a tensor, so one machine holds both.
     tied: bool = False
     #: The type of the layers' inputs here, if it depends on the machine.
@@ -52,8 +55,12 @@ class Model(ABC):
         """Have the source make the initial values of these slots readable."""
 
     @abstractmethod
-    def initial(self, name: str) -> Tensor:
-        """A slot's value before any training, in memory of its own."""
+    def initial(self, name: str, *, mapped: bool = False) -> Tensor:
+        """A slot's value before any training, in memory of its own unless it may be `mapped` from a file."""
+
+    @cached_property
+    def frozen(self) -> Frozen:
+        return Frozen(self.units, self.device)
 
     def writing(self, write: Callable[[str, Tensor], object]) -> Callable[[str, Tensor], object]:
         """Takes the slots' values, and gives them to `write` as a result should hold them."""
@@ -75,8 +82,19 @@ class Model(ABC):
             values[name] = slots[name].fill(read(name).to(self.device, slots[name].meta.dtype).contiguous())
         return {name: values[name] for name in names}
 
+    def stream(self, unit: int, wanted: bool) -> None:
+        """Leave those of its tensors in the files that can be. Or else they are for `load` again."""
+        for name, slot in self.units[unit].slots.items():
+            if slot.streams:
+                slot.source = partial(self.initial, name, mapped=True) if wanted else None
+                slot.fill(placeholder(slot, self.device))
+            if slot.source and slot.working:
+                slot.source = devices.staged(slot.source, slot.meta, self.device)
+
     def unload(self, unit: int) -> None:
+        self.frozen.forget()
         for slot in self.units[unit].slots.values():
+            slot.source = None
             slot.fill(slot.meta.detach())
 
     @contextlib.contextmanager
@@ -119,10 +137,10 @@ class Model(ABC):
             if recompute and self.device.type == "cpu":
                 devices.trim_heap()  # The inputs that are kept would pin the freed activations between them.
             devices.seed(self.device, *how.key, unit)
-            with brought(slots, again=not recompute):
+            with self.frozen.brought(unit, next(directions, BACKWARD), again=not recompute):
                 return call(*args, **kwargs)
 
-        slots = self.units[unit].slots.values()
+        slots, directions = self.units[unit].slots.values(), iter([FORWARD])
         # A second run would count the micro-batch twice in the running statistics.
         recompute = unit < how.recompute and not any(slot.statistic for slot in slots)
         how.check()

@@ -1,5 +1,6 @@
 """What one unit costs on this machine, measured by running it."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
 
 import torch
@@ -7,11 +8,15 @@ from msgspec.structs import replace
 
 from ringlet._pipeline.planning.estimate import Cost
 from ringlet.torch._stage import devices
+from ringlet.torch._stage.model import Model
 from ringlet.torch._stage.units import Slot
 
 # A unit is run again until this has passed. The median leaves out what disturbs only some of the runs.
 TIMING_SECONDS = 0.8
 TIMING_RUNS = 20
+# For a machine that has none of the weights yet.
+ASSUMED_DISK_SPEED = 500e6
+TIMED_BYTES = 32 << 20
 
 
 def complete(cost: Cost, output: int, slots: Collection[Slot], converted: bool) -> Cost:
@@ -23,6 +28,19 @@ def complete(cost: Cost, output: int, slots: Collection[Slot], converted: bool) 
     gradient = max((slot.meta.nbytes for slot in slots if slot.trained), default=0)
     loading = max((6 * slot.meta.numel() - slot.meta.nbytes for slot in slots if converted), default=0)
     return replace(cost, output=output, scratch=max(cost.scratch + gradient, loading))
+
+
+def streaming_speed(model: Model, limit: int) -> float:
+    """The bytes a second at which frozen weights come in: from host memory, or else from the disk."""
+    nbytes, device = sum(unit.streamable_bytes for unit in model.units), model.device
+    if not (nbytes and model.weights):
+        return 0.0
+    sample = torch.ones(min(nbytes, TIMED_BYTES), dtype=torch.uint8)
+    seconds, _ = timed(lambda: sample.to(device, copy=True), device, 0.0)
+    cached = nbytes - limit * (device.type == "cuda") < devices.HEADROOM * devices.free_on_host()
+    return min(
+        len(sample) / seconds, math.inf if cached else model.weights.disk_speed() or ASSUMED_DISK_SPEED
+    )
 
 
 def kept_at(

@@ -30,7 +30,7 @@ class ModuleSequence(Model):
     ) -> None:
         super().__init__(device, autocast=dtype != torch.float32 and fastest(device) == BFLOAT16)
         given = modules if isinstance(modules, nn.Sequential) else nn.Sequential(*modules)
-        self._weights, self._given = weights, given.state_dict()
+        self.weights, self._given = weights, given.state_dict()
         self._costs: dict[object, Cost] = {}
         empty = {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in given.parameters()}
         self.root = root = copy.deepcopy(given, empty)
@@ -44,6 +44,8 @@ class ModuleSequence(Model):
         for name, slot in slots.items():
             slot.statistic = not isinstance(slot.meta, nn.Parameter) and _tracks(slot.places[0][0])
             self._check(name, slot.meta)
+            if weights and isinstance(slot.meta, nn.Parameter) and not slot.trained and len(slot.places) == 1:
+                slot.streams, slot.working = True, slot.meta.dtype
         if lacking := [name for name, b in root.named_buffers() if b.is_meta and name not in tensors]:
             raise ValueError(f"The buffer {lacking[0]} is on the meta device, and no file holds its values.")
 
@@ -89,11 +91,13 @@ class ModuleSequence(Model):
         return self._run(len(self.units) - 1, hidden, how._replace(recompute=0))
 
     def fetch(self, names: Collection[str]) -> None:
-        if self._weights:
-            self._weights.fetch([self._stored[name] for name in names])
+        if self.weights:
+            self.weights.fetch([self._stored[name] for name in names])
 
-    def initial(self, name: str) -> Tensor:
-        value: Tensor = self._weights.read(self._stored[name]) if self._weights else self._given[name].clone()
+    def initial(self, name: str, *, mapped: bool = False) -> Tensor:
+        if self.weights:
+            return self.weights.read(self._stored[name], mapped=mapped)
+        value: Tensor = self._given[name].clone()
         return value
 
     def measure(self, example: MicroBatch, room: int, objective: Objective) -> list[Cost]:
@@ -159,12 +163,12 @@ class ModuleSequence(Model):
         return output
 
     def _check(self, name: str, meta: Tensor) -> None:
-        if self._weights is None:
+        if self.weights is None:
             if self._given[name].is_meta:
                 raise ValueError(f"{name} is on the meta device. Give weights=, a safetensors file with it.")
         elif name not in self._stored:
             raise ValueError(f"The weights lack {name}. Names are those of nn.Sequential's state_dict.")
-        elif (shape := self._weights.shapes[self._stored[name]]) != meta.shape:
+        elif (shape := self.weights.shapes[self._stored[name]]) != meta.shape:
             raise ValueError(f"{name} is {list(shape)} in the weights, and {list(meta.shape)} in the module.")
 
 

@@ -1,7 +1,7 @@
 """The units that this machine holds, with their gradients and the optimiser's state."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -39,8 +39,8 @@ class TorchShard:
         self.version: Version | None = None
         # By unit: what training changes, and the moments, named as in a snapshot.
         self._state: dict[int, dict[str, Tensor]] = {}
-        # The units whose frozen tensors are loaded.
-        self._frozen: set[int] = set()
+        # The units whose frozen tensors are ready, and whether they are streamed.
+        self._frozen: dict[int, bool] = {}
         self._statistics: list[tuple[Tensor, Tensor]] = []
 
     @property
@@ -54,8 +54,8 @@ class TorchShard:
         if version != self.version:
             self._state.clear()
         self.version = version
-        for unit in self._frozen - set(units):
-            self._frozen.remove(unit)
+        for unit in self._frozen.keys() - set(units):
+            del self._frozen[unit]
             self._state.pop(unit, None)
             self._model.unload(unit)
         devices.release(self._model.device)
@@ -68,13 +68,17 @@ class TorchShard:
             names += [*sorted(frozen), *(unit.changing if initial else ())]
         self._model.fetch(names)
 
-    def load_frozen(self, units: Iterable[int]) -> None:
-        model = self._model
-        for unit in sorted(set(units) - self._frozen, key=lambda unit: -model.units[unit].nbytes):
-            model.load(
-                unit, model.units[unit].slots.keys() - model.units[unit].changing.keys(), model.initial
-            )
-            self._frozen.add(unit)
+    def load_frozen(self, units: Iterable[int], streamed: Collection[int]) -> None:
+        model, due = self._model, [unit for unit in units if self._frozen.get(unit) != (unit in streamed)]
+        for unit in due:
+            self._frozen.pop(unit, None)
+            model.stream(unit, unit in streamed)
+        model.frozen.forget()
+        devices.release(model.device)
+        for unit in sorted(due, key=lambda unit: -model.units[unit].nbytes):
+            held = {name for name, slot in model.units[unit].slots.items() if not slot.source}
+            model.load(unit, held - model.units[unit].changing.keys(), model.initial)
+            self._frozen[unit] = unit in streamed
 
     def load_state(self, unit: int, file: Path | None) -> None:
         with reading_state(file) if file else contextlib.nullcontext() as read:
@@ -88,7 +92,8 @@ class TorchShard:
         trained = unit.trained_bytes
         moments = len(self.optimizer.moments) * trained
         changing = sum(slot.meta.nbytes for slot in unit.changing.values())
-        return Size(unit.role, unit.layers, unit.nbytes + trained + moments, trained, changing + moments)
+        sizes = unit.nbytes + trained + moments, trained, changing + moments, unit.streamable_bytes
+        return Size(unit.role, unit.layers, *sizes)
 
     def weights(self) -> dict[str, Tensor]:
         """Those that are trained."""

@@ -21,6 +21,15 @@ class Slot:
     statistic: bool = False
     #: Of a frozen tensor: the type that it is used in, if that is not the one that it is kept in.
     working: torch.dtype | None = None
+    #: From the form that it is kept in, and that type, to the form that it is used in.
+    decode: Callable[[Tensor, Any], Tensor] = Tensor.to
+    #: Whether it can be left in the model's files, and while it is, what reads it from there.
+    streams: bool = False
+    source: Callable[[], Tensor] | None = None
+
+    @property
+    def brought(self) -> bool:
+        return bool(self.working and (self.source or self.value.dtype != self.working))
 
     @property
     def value(self) -> Tensor:
@@ -55,6 +64,10 @@ class Unit:
     @property
     def nbytes(self) -> int:
         return sum(slot.meta.nbytes for slot in self.slots.values())
+
+    @property
+    def streamable_bytes(self) -> int:
+        return sum(slot.meta.nbytes for slot in self.slots.values() if slot.streams)
 
     @cached_property
     def signature(self) -> tuple[object, ...]:

@@ -32,8 +32,12 @@ class Weights(ABC):
         """Make these tensors readable, if they are not on this machine yet."""
 
     @abstractmethod
-    def read(self, name: str) -> torch.Tensor:
-        """On the CPU, in memory of its own."""
+    def read(self, name: str, *, mapped: bool = False) -> torch.Tensor:
+        """On the CPU, in memory of its own unless it may be `mapped` from a file."""
+
+    def disk_speed(self) -> float | None:
+        """In bytes a second, if any of the tensors are here to measure it by."""
+        return None
 
 
 class StoredWeights(Weights):
@@ -42,10 +46,13 @@ class StoredWeights(Weights):
         self.store, self.tensors = store, {tensor.name: tensor for tensor in tensors}
         self.dtype = getattr(torch, stored_dtype(tensors))
 
-    def read(self, name: str) -> torch.Tensor:
+    def disk_speed(self) -> float | None:
+        return self.store.speed(self.tensors.values())
+
+    def read(self, name: str, *, mapped: bool = False) -> torch.Tensor:
         tensor = self.tensors[name]
         try:
-            data = torch.from_numpy(self.store.read(tensor))
+            data = torch.from_numpy(self.store.read(tensor, mapped=mapped))
         except OSError as error:
             raise RingletError(f"Cannot read the model's weights: {error}.") from None
         return data.view(_dtype(tensor)).reshape(tensor.shape)

@@ -10,7 +10,6 @@ from torch import Tensor
 from ringlet._pipeline.planning import packing
 from ringlet._pipeline.planning.estimate import Cost, Tokens
 from ringlet.torch._stage import profile, trial
-from ringlet.torch._stage.frozen import brought
 from ringlet.torch._stage.hf import attention, head
 from ringlet.torch._stage.hf.batches import examples_of
 from ringlet.torch._stage.hf.language_model import FIXED_CAPACITY, LanguageModel
@@ -89,7 +88,7 @@ def _layers(model: LanguageModel, unit: int, length: int, longest: int) -> Cost:
     with model.random_weights(unit) as weights:
         seconds, forward_seconds = profile.timed(forward(count, length), model.device)
         least, _ = profile.timed(forward(1, few), model.device, profile.TIMING_SECONDS / 8)
-        with brought(model.units[unit].slots.values(), again=False) as working:
+        with model.frozen.brought(unit, again=False) as working:
             kept = profile.kept_at(longest, shorter, lambda length: forward(1, length)(), weights + working)
     tokens = count * length
     overhead = min(max((least * tokens - seconds * few) / (tokens - few), 0.0), 0.9 * seconds)
@@ -119,10 +118,9 @@ def _head(model: LanguageModel, labelled: float) -> Cost:
     )
     # The logits, and in float32 their logarithms and the gradient of either.
     scratch = count * vocabulary * (2 * rows.itemsize + 1 if model.fused else 12 + rows.itemsize)
-    converted = model.multiplied.itemsize * (head.SLICE if model.fused else vocabulary * width)
-    scratch += converted * (weight.dtype != model.multiplied)
+    scratch += 6 * min(head.SLICE, vocabulary * width) * model.adapted
     each = labelled * seconds / len(rows) * vocabulary / words
-    return Cost(each, kept=4 * width * 4, scratch=scratch)
+    return Cost(each, kept=4 * width * 4, scratch=scratch, readings=2 * labelled / count)
 
 
 def _zeros(model: LanguageModel, count: int, length: int) -> MicroBatch:

@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ringlet.torch._stage.arithmetic import product
+from ringlet.torch._stage.devices import Source
 
 # The logits in a chunk. A CPU is fastest within its caches, and a GPU with few calls.
 CHUNK = {"cpu": 8 << 20, "cuda": 96 << 20, "mps": 32 << 20}
@@ -16,7 +18,7 @@ CHUNK = {"cpu": 8 << 20, "cuda": 96 << 20, "mps": 32 << 20}
 LEAST_ROWS = 128
 # Only this share of a chunk's logits is in float32 at a time.
 PARTS = 8
-# The values of the head's weights that are converted at a time.
+# The values of the head's weights that are converted or streamed at a time.
 SLICE = 4 << 20
 
 # From a chunk of rows, their targets and a scale: each row's loss, and the gradient of it times the scale.
@@ -25,6 +27,12 @@ Scorer = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor | None]]
 
 def rows_in_chunk(vocabulary: int, device: torch.device) -> int:
     return max(CHUNK.get(device.type, 0) // vocabulary, LEAST_ROWS)
+
+
+def rows_of(table: Source, ascending: Tensor) -> Tensor:
+    """With a map for each slice, as the system maps the pages around those that are read too."""
+    _, counts = torch.unique(ascending * table().shape[1] // SLICE, return_counts=True)
+    return torch.cat([table()[each] for each in torch.split(ascending, counts.tolist())])
 
 
 def by_autograd(logits_of: Callable[[Tensor], Tensor]) -> Scorer:
@@ -47,10 +55,12 @@ class Table:
     weight: Tensor
     bias: Tensor | None
     dtype: torch.dtype
+    #: If it is streamed. `weight` then has only its shape and type.
+    source: Source | None = None
 
     def logits(self, rows: Tensor) -> Tensor:
-        parts = [product(rows, weights.T) for weights in self._slices()]
-        logits = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+        whole = self.weight.dtype == self.dtype and not self.source
+        logits: Tensor = product(rows, self.weight.T) if whole else _Sliced.apply(rows, self)  # type: ignore[no-untyped-call]
         return logits if self.bias is None else logits + self.bias
 
     @torch.no_grad()
@@ -64,14 +74,35 @@ class Table:
                 part.copy_(logarithms.exp_().scatter_(1, target, own.expm1()))
         if scale is None:
             return -torch.cat(losses)[:, 0], None
-        parts = zip(torch.split(logits, self._words, 1), self._slices(), strict=True)
-        return -torch.cat(losses)[:, 0], functools.reduce(
-            torch.add, (product(*pair) for pair in parts)
-        ) * scale
+        return -torch.cat(losses)[:, 0], self.gradient(logits) * scale
+
+    def gradient(self, of_logits: Tensor) -> Tensor:
+        """That of the rows. The slices' parts are added up in float32."""
+        parts = (
+            product(*pair)
+            for pair in zip(torch.split(of_logits, self._words, -1), self.slices(), strict=True)
+        )
+        return functools.reduce(lambda total, part: total.float() + part, parts).to(of_logits.dtype)
+
+    def slices(self) -> Iterator[Tensor]:
+        for start in range(0, len(self.weight), self._words):
+            stored = (self.source() if self.source else self.weight)[start : start + self._words]
+            yield stored.to(self.weight).to(self.dtype)
 
     @property
     def _words(self) -> int:
-        return len(self.weight) if self.weight.dtype == self.dtype else max(SLICE // self.weight.shape[1], 1)
+        as_it_is = self.weight.dtype == self.dtype and not self.source
+        return len(self.weight) if as_it_is else max(SLICE // self.weight.shape[1], 1)
 
-    def _slices(self) -> Iterator[Tensor]:
-        return (weights.to(self.dtype) for weights in torch.split(self.weight, self._words))
+
+class _Sliced(torch.autograd.Function):
+    """Autograd keeps none of the slices."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, table: Table) -> Tensor:
+        context.table = table
+        return torch.cat([product(rows, weights.T) for weights in table.slices()], -1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.table.gradient(gradient), None

@@ -26,6 +26,7 @@ FIXED_CAPACITY = 512
 
 class LanguageModel(Model):
     root: Any
+    weights: Weights
 
     def __init__(
         self, config: Any, layout: Layout, weights: Weights, recipe: Recipe, device: torch.device
@@ -43,7 +44,7 @@ class LanguageModel(Model):
         self.head: Any = model.get_output_embeddings()
         self._linear_head = type(self.head) is nn.Linear
         model.requires_grad_(lora_rank is None)
-        self._weights, self._names, self._seed = weights, StoredNames(model, weights), recipe.seed
+        self.weights, self._names, self._seed = weights, StoredNames(model, weights), recipe.seed
         self.identity = {
             "the model's weights": weights.digest,
             "config.json": digest_of_settings(weights.config),
@@ -60,6 +61,7 @@ class LanguageModel(Model):
         if lora_rank:
             self._add_adapters(config, layout, lora_rank, recipe.lora_routers)
         self.untrained = sorted(weights.shapes.keys() - self.trained.keys())
+        self._tables: dict[nn.Module, Slot] = {}
         if lora_rank:
             self._keep_as_stored(stored)
         self._known_ids = min(len(self.head.weight), model.get_input_embeddings().num_embeddings)
@@ -71,7 +73,8 @@ class LanguageModel(Model):
         if layout.packs:
             attention.install(model)
         if lora_rank and self._linear_head:
-            self.head.forward = self._linear
+            self.head.forward, table = self._linear, model.get_input_embeddings()
+            table.forward = partial(self._embed, table, table.forward)
         self._cuts = Cuts(model, layout, self.activations)
         self.random = architecture.is_random(config)
         self.joiner = batches.Joiner(layout.packs, architecture.fixed_positions(config))
@@ -167,15 +170,15 @@ class LanguageModel(Model):
             return self._cuts.run(units, hidden, inputs, run_unit, until_head)
 
     def fetch(self, names: Collection[str]) -> None:
-        self._weights.fetch(self._names.stored([*names, *self._unread]))
+        self.weights.fetch(self._names.stored([*names, *self._unread]))
         while self._unread:
             name, slot = self._unread.popitem()
             slot.fill(self._names.read(name).to(self.device, slot.meta.dtype))
 
-    def initial(self, name: str) -> Tensor:
+    def initial(self, name: str, *, mapped: bool = False) -> Tensor:
         if adapter := self._adapters.get(name):
             return lora.initial(name, adapter.meta.shape, self._seed)
-        return self._names.read(name)
+        return self._names.read(name, mapped=mapped)
 
     def writing(self, write: Callable[[str, Tensor], object]) -> Callable[[str, Tensor], object]:
         """Other tools know the names in the model's files, and for an adapter those of its own class."""
@@ -197,7 +200,22 @@ class LanguageModel(Model):
         return self.run(range(last, last + 1), rows.unsqueeze(1), batch, how, until_head).squeeze(1)
 
     def _table(self) -> head.Table:
-        return head.Table(self.head.weight, self.head.bias, self.multiplied)
+        return head.Table(self.head.weight, self.head.bias, self.multiplied, self._source_of(self.head))
+
+    def _source_of(self, table: nn.Module) -> devices.Source | None:
+        return slot.source if (slot := self._tables.get(table)) else None
+
+    def _embed(self, module: nn.Embedding, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+        """A streamed table's own code runs on the rows that are used."""
+        if not (source := self._source_of(module)):
+            return forward(ids)
+        (used, places), whole = torch.unique(ids, return_inverse=True), (module.weight, module.padding_idx)
+        rows = head.rows_of(source, used.cpu()).to(self.device, module.weight.dtype)
+        module.weight, module.padding_idx = nn.Parameter(rows, requires_grad=False), None
+        try:
+            return forward(places)
+        finally:
+            module.weight, module.padding_idx = whole
 
     def _linear(self, rows: Tensor) -> Tensor:
         with self.arithmetic():
@@ -209,7 +227,10 @@ class LanguageModel(Model):
         for name, slot in (item for unit in self.units for item in unit.slots.items()):
             module, matrix = slot.places[0][0], isinstance(slot.meta, nn.Parameter) and slot.meta.ndim > 1
             if matrix and not slot.trained and (module in tables or self.layout.block_of(name)):
-                if module not in tables:
+                slot.streams = module not in tables or all(each in tables for each, _ in slot.places)
+                if module in tables:
+                    self._tables |= {each: slot for each, _ in slot.places}
+                else:
                     slot.working = self.multiplied if lora.is_multiplied(module) else slot.meta.dtype
                 slot.meta = nn.Parameter(slot.meta.to(stored), requires_grad=False)
 

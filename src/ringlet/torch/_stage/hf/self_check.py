@@ -124,7 +124,7 @@ class _Whole(Weights):
             if not torch.equal(tensor, self._tensors[name]):
                 raise Unsupported(model.config.model_type, f"running it changes {name}")
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, *, mapped: bool = False) -> Tensor:
         tensor: Tensor = self._tensors[name].clone()
         return tensor
 

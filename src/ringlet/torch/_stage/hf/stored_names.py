@@ -6,6 +6,7 @@ Files may lack a prefix, use older names, or hold each expert of a layer as a te
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,9 +67,9 @@ class StoredNames:
         parts = (self._parts[self._made_with[self._alias(name)]] for name in names if name in self)
         return list(dict.fromkeys(stored for each in parts for stored, _ in each))
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, *, mapped: bool = False) -> Tensor:
         name = self._alias(name)
-        return self._convert(self._made_with[name], self._weights.read)[name]
+        return self._convert(self._made_with[name], partial(self._weights.read, mapped=mapped))[name]
 
     def writing(self, write: Callable[[str, Tensor], object]) -> Callable[[str, Tensor], object]:
         """Takes the model's tensors, and gives `write` the stored ones that they would be read from."""
