@@ -86,6 +86,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     dtype: Annotated[Dtype, Option(Role.IDENTITY, "Of frozen weights. float32 is exact. [as stored]")] = (
         "float32"
     )
+    quantize: Annotated[Literal["nf4"] | None, Option(Role.IDENTITY, "Hold frozen layers in 4 bits.")] = None
     compression: Annotated[Method | None, Option(Role.ADJUSTABLE, "Send less on a slow link. [none]")] = None
 
     @classmethod

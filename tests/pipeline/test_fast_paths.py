@@ -52,9 +52,9 @@ def examples(lengths=(12, 3, 7, 9, 2, 11)):
     ]
 
 
-def loaded(folder, dtype="float32", device=CPU):
+def loaded(folder, dtype="float32", device=CPU, convert=lambda weights: weights):
     """With adapters that are not at zero, so that each has a gradient."""
-    weights = of_language_model(folder, verified_layout)
+    weights = convert(of_language_model(folder, verified_layout))
     model, _ = arguments.model(weights, None, None, Recipe(lora_rank=4, dtype=dtype), device)
     random, trained = torch.Generator().manual_seed(1), {}
 

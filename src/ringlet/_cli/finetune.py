@@ -154,7 +154,7 @@ def _request(model: str | None, data: str | None, joining: bool, options: dict[s
         raise click.UsageError(
             "Give MODEL and DATA to start a job, or --join to help with another machine's."
         )
-    for one, other in ("steps", "epochs"), ("full", "lora_rank"):
+    for one, other in ("steps", "epochs"), ("full", "lora_rank"), ("full", "quantize"):
         if one in options and other in options:
             raise click.UsageError(f"Give {flag(one)} or {flag(other)}, not both.")
     if options.pop("full", False):

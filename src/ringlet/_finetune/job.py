@@ -33,6 +33,8 @@ class Description(Packed, frozen=True):
     given: list[str]
     # Names the run in the starter's output folder, if it has one.
     run: str = ""
+    # The model's own tensors, if `tensors` were quantised from them.
+    original: list[Tensor] = []  # noqa: RUF012
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class Job:
             Examples.from_bytes(rest.pop(name, b"")) for name in ("training", "validation")
         )
         safe = files.checked(rest)
-        digests = model_digest(description.tensors, safe[files.CONFIG]), examples_digest(training, validation)
+        tensors = description.original or description.tensors
+        digests = model_digest(tensors, safe[files.CONFIG]), examples_digest(training, validation)
         if digests != (description.recipe.model, description.recipe.examples) or not len(training):
             raise ValueError("its parts do not belong together")
         return cls(description, training, validation, safe)

@@ -20,6 +20,8 @@ from ringlet._models.origin import Origin
 from ringlet._models.tensors import model_digest, stored_dtype
 from ringlet._recipe import FULL_LR, LORA_LR, MAX_LENGTH, Recipe
 from ringlet.torch._stage.hf import self_check
+from ringlet.torch._stage.hf.quantizer import quantized
+from ringlet.torch._stage.weights import of_hashed
 
 
 def prepare(
@@ -69,8 +71,12 @@ def prepare(
         "lora_routers": False,
     }
     recipe = replace(recipe, **defaults | chosen | found)
+    original = []
+    if recipe.quantize and not asked.dry_run:
+        packed = quantized(of_hashed(origin, tensors), recipe.model, reporter.say)
+        original, tensors = tensors, [*packed.tensors.values()]
     description = Description(
-        recipe, terms, origin.name, asked.data, origin.hub, tensors, stop, [*asked.given]
+        recipe, terms, origin.name, asked.data, origin.hub, tensors, stop, [*asked.given], original=original
     )
     return Job(description, dataset.training, dataset.validation, model_files), origin
 

@@ -12,9 +12,8 @@ from ringlet._finetune.job import Job
 from ringlet._finetune.reporter import Reporter
 from ringlet._models import files
 from ringlet._models.digests import Digests
-from ringlet._models.store import Store
-from ringlet._models.tensors import Tensor
-from ringlet._network.security.home import home
+from ringlet._models.store import Store, folder_of
+from ringlet._models.tensors import Tensor, model_digest
 from ringlet._pipeline.planning.plan import size_in_words
 from ringlet._text import printable
 from ringlet.torch._stage.weights import StoredWeights
@@ -31,8 +30,8 @@ def open_store(job: Job, folder: Path | None) -> Store:
     paths = {
         name: folder / name if folder else hub and hub.cached(name) for name in {t.shard for t in tensors}
     }
-    shards = {name: path for name, path in paths.items() if path}
-    received = home() / "models" / job.description.recipe.model[:16]
+    shards = {name: path for name, path in paths.items() if path and path.is_file()}
+    received = folder_of(job.description.recipe.model)
     return Store(tensors, shards, Digests(folder or received), received)
 
 
@@ -41,8 +40,13 @@ class JobWeights(StoredWeights):
 
     def __init__(self, job: Job, store: Store, exchange: Exchange, reporter: Reporter) -> None:
         config, description = files.settings(files.CONFIG, job.files[files.CONFIG]), job.description
-        super().__init__(config, description.tensors, store, description.recipe.model)
-        self._exchange, self._reporter, self._hub = exchange, reporter, description.hub
+        digest = model_digest(description.tensors, job.files[files.CONFIG])
+        super().__init__(config, description.tensors, store, digest)
+        self._exchange, self._reporter, self._hub = (
+            exchange,
+            reporter,
+            None if description.original else description.hub,
+        )
         self._receiving = threading.Lock()
         self.closed = threading.Event()
 

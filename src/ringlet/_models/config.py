@@ -40,8 +40,14 @@ def configure(settings: dict[str, Any]) -> Any:
     except Exception as error:  # Each model checks its settings in its own way.
         raise ValueError(f"its config.json is not valid: {printable(str(error), 400)}") from error
     text = config.get_text_config()
-    if any(getattr(part, key, None) is not None for part in (config, text) for key in _QUANTISED):
-        raise ValueError("it is quantised. Give the model that it was made from")
+    for how in (getattr(part, key, None) for part in (config, text) for key in _QUANTISED):
+        named = how if isinstance(how, dict) else {}
+        if how is not None and not named.get("load_in_4bit"):
+            method = printable(str(named.get("quant_method", "an unnamed method")))
+            raise ValueError(
+                f"it is quantised by {method}, and only bitsandbytes' 4 bits can be read. Give a copy of it "
+                "in 16 bits: what does not fit is streamed"
+            )
     # Of a model that also takes images, the part that reads and writes text is trained.
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if config.is_encoder_decoder or not any(type(config) in each for each in classes):

@@ -16,12 +16,17 @@ from ringlet._dtypes import Array
 from ringlet._errors import RingletError
 from ringlet._models.digests import Digests
 from ringlet._models.tensors import Tensor
+from ringlet._network.security.home import home
 from ringlet._network.security.records import BadRecord
 from ringlet._transfer import Entry
 
 # A part that has not grown for this many seconds was left by a process that was killed.
 _ABANDONED = 86_400
 _TIMED_BYTES = 64 << 20
+
+
+def folder_of(model_digest: str) -> Path:
+    return home() / "models" / model_digest[:16]
 
 
 @dataclass
@@ -41,7 +46,7 @@ class Store:
         self, tensors: Sequence[Tensor], shards: Mapping[str, Path], digests: Digests, folder: Path | None
     ) -> None:
         """`shards` are the model's files that are here. Without a `folder`, nothing can be received."""
-        self._digests, self._folder = digests, folder
+        self.shards, self.digests, self._folder = shards, digests, folder
         self._parts: dict[bytes, _Part] = {}
         #: A clause on the latest file that no longer holds what it did.
         self.trouble = ""
@@ -59,7 +64,7 @@ class Store:
     def close(self) -> None:
         for part in self._parts.values():
             part.path.unlink(missing_ok=True)
-        self._digests.save()
+        self.digests.save()
 
     def lists(self, tensor: Tensor) -> bool:
         """Whether it seems to be here. A peer checks for itself what it receives."""
@@ -119,7 +124,7 @@ class Store:
             del self._parts[entry.digest]
             if part.digest.digest() == entry.digest:
                 os.replace(part.path, path)
-                self._digests.note(path, entry.digest)
+                self.digests.note(path, entry.digest)
                 self._places[entry.digest] = [(path, 0)]
                 return
             part.path.unlink()
@@ -128,7 +133,7 @@ class Store:
     def _place(self, tensor: Tensor) -> tuple[Path, int] | None:
         for path, offset in (places := self._places.get(tensor.digest, [])):
             try:
-                if self._digests.of(path, offset, tensor.nbytes) == tensor.digest:
+                if self.digests.of(path, offset, tensor.nbytes) == tensor.digest:
                     return path, offset
                 self.trouble = f"{path} was changed or replaced after the job began"
             except OSError as error:

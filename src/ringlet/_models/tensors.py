@@ -53,5 +53,5 @@ def model_digest(tensors: Iterable[Tensor], config: bytes = b"") -> str:
 
 def stored_dtype(tensors: Sequence[Tensor]) -> str:
     """torch's name for the type that the weights are kept in, which is float32 unless they have 16 bits."""
-    largest = max(tensors, key=lambda tensor: tensor.nbytes, default=None)
+    largest = max((t for t in tensors if t.dtype != "U8"), key=lambda tensor: tensor.nbytes, default=None)
     return DTYPES[largest.dtype] if largest and largest.dtype in ("BF16", "F16") else "float32"

@@ -26,6 +26,7 @@ from ringlet.torch._stage import arguments, devices, profile
 from ringlet.torch._stage.feed import Feed, digest_of_all
 from ringlet.torch._stage.hf import costs
 from ringlet.torch._stage.hf.language_model import LanguageModel
+from ringlet.torch._stage.hf.quantizer import quantized
 from ringlet.torch._stage.hf.self_check import verified_layout
 from ringlet.torch._stage.model import Objective
 from ringlet.torch._stage.optimizer import AdamW
@@ -34,7 +35,7 @@ from ringlet.torch._stage.shard import TorchShard, reading_state
 from ringlet.torch._stage.sharing import Sharing
 from ringlet.torch._stage.stage import TorchStage
 from ringlet.torch._stage.units import MicroBatch
-from ringlet.torch._stage.weights import Weights, of_language_model
+from ringlet.torch._stage.weights import StoredWeights, Weights, of_language_model
 
 log = logging.getLogger("ringlet")
 
@@ -223,6 +224,7 @@ class Pipeline(RecipePipeline):
         seed: Seeds the adapters and dropout.
         dtype: Of a language model's frozen weights, by default as stored. With float32 the arithmetic is
             exact, and with bfloat16 or float16 each machine takes its fastest.
+        quantize: "nf4" holds a language model's frozen layers in 4 bits, which is lossy. It needs LoRA.
         split: "data" gives each machine the whole model and a share of the micro-batches, and "pipeline" a
             share of the layers. "auto" takes the first where the model fits and the links allow.
         compression: "bf16" or "int8" sends a step's activations and their gradients so, or in data
@@ -253,6 +255,7 @@ class Pipeline(RecipePipeline):
         max_grad_norm: float | None = 1.0,
         seed: int = 0,
         dtype: torch.dtype | None = None,
+        quantize: Literal["nf4"] | None = None,
         split: Literal["auto", "data", "pipeline"] = "auto",
         compression: Literal["auto", "bf16", "int8"] | None = None,
         device: torch.device | str | None = None,
@@ -272,11 +275,18 @@ class Pipeline(RecipePipeline):
             max_grad_norm=max_grad_norm,
             seed=seed,
             dtype=str(dtype or getattr(model, "dtype", torch.float32)).removeprefix("torch."),
+            quantize=quantize,
             split=split,
             compression=compression,
         )
         every = None if checkpoint_every is None else whole("checkpoint_every", checkpoint_every, least=1)
         memory = None if memory is None else whole("memory, in bytes,", memory, least=1)
+        if quantize:
+            if not (lora_rank and isinstance(model, StoredWeights)):
+                raise ValueError(
+                    "quantize is for the frozen layers of a language model, so it needs lora_rank."
+                )
+            model = quantized(model, model.digest, log.info)
         feed = Feed(batches, validation, lr, example)
         resources = Resources(None if device is None else str(device), memory, checkpoint, every)
         super().__init__(

@@ -198,7 +198,9 @@ class TorchStage:
         form = self.sharing.method if training else None
         with model.running(training=training), Channel(attempt, self.mailbox, form) as channel:
             if training and isinstance(model, LanguageModel) and work.batches:
-                model.compiler.graphs = len(stages) == 1 and not (stage.recompute or stage.streamed)
+                model.compiler.graphs = len(stages) == 1 and not (
+                    stage.recompute or stage.streamed or model.in_4_bits
+                )
                 costs.compile_layers(model, stage.units, work.batches[0], self._seconds_ahead(), self.say)
             (schedule := Schedule(model, channel, stages, place, keyed)).run(finish)
             work.seconds = schedule.stopwatch.seconds()

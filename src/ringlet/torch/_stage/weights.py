@@ -80,7 +80,10 @@ def of_modules(path: str | os.PathLike[str]) -> StoredWeights:
 def _open(source: Folder, check: Callable[[Any], object]) -> StoredWeights:
     with source.hashing() as hashed:
         check(source.settings)
-        tensors = hashed()
+        return of_hashed(source, hashed())
+
+
+def of_hashed(source: Folder, tensors: list[Tensor]) -> StoredWeights:
     store = Store(tensors, {t.shard: source.folder / t.shard for t in tensors}, source.digests, None)
     weights = StoredWeights(source.settings, tensors, store, model_digest(tensors))
     weights.former = {source.former_digest(tensors): weights.digest}

@@ -64,6 +64,7 @@ class LanguageModel(Model):
         self._tables: dict[nn.Module, Slot] = {}
         if lora_rank:
             self._keep_as_stored(stored)
+        self.in_4_bits = self._keep_packed(recipe)
         self._known_ids = min(len(self.head.weight), model.get_input_embeddings().num_embeddings)
         tables = {module for slot in self.units[0].slots.values() for module, _ in slot.places}
         learned = any(isinstance(m, nn.Embedding) for m in tables - {model.get_input_embeddings()})
@@ -88,9 +89,8 @@ class LanguageModel(Model):
     def paths(self) -> str:
         """The fast paths that are taken, in words."""
         packed = "packed" if self.layout.packs else "padded by length"
-        return ", ".join(
-            filter(None, [str(self._way), packed, attention.in_words(self.kernel), "fused loss" * self.fused])
-        )
+        paths = str(self._way), packed, attention.in_words(self.kernel), "fused loss" * self.fused
+        return ", ".join(filter(None, ["4-bit layers" * self.in_4_bits, *paths]))
 
     def prepare(self, batch: Any) -> MicroBatch:
         return batches.checked(batch, self._known_ids, self.longest)
@@ -233,6 +233,18 @@ class LanguageModel(Model):
                 else:
                     slot.working = self.multiplied if lora.is_multiplied(module) else slot.meta.dtype
                 slot.meta = nn.Parameter(slot.meta.to(stored), requires_grad=False)
+
+    def _keep_packed(self, recipe: Recipe) -> bool:
+        """In a dry run the files are not quantised yet."""
+        packings = self._names.packings | (
+            self._names.packable(self.layout.layers) if recipe.quantize else {}
+        )
+        for name, slot in (item for unit in self.units for item in unit.slots.items() if item[0] in packings):
+            if not slot.working:
+                raise ValueError(f"{name} is in 4 bits, which only the frozen layers under LoRA can be.")
+            row = torch.empty(packings[name].nbytes, dtype=torch.uint8, device="meta")
+            slot.meta, slot.decode = nn.Parameter(row, requires_grad=False), packings[name].decode
+        return bool(packings)
 
     def _divide(self, slots: dict[str, Slot], layout: Layout) -> list[Unit]:
         spans = itertools.pairwise(layout.starts[:-1])

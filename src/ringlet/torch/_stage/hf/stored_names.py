@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ringlet._extras import require
 from ringlet._text import printable
+from ringlet.torch._stage.hf.four_bits import STATE, Packing
 from ringlet.torch._stage.weights import Weights
 
 
@@ -43,7 +44,19 @@ class StoredNames:
         # A conversion that makes several tensors is listed under the first of them.
         self._made_with = {name: name for name in self._parts}
         self._shapes = {}
-        for name in self._parts:
+        #: Of those that the files hold in 4 bits.
+        self.packings: dict[str, Packing] = {}
+        for name, ((stored, pattern), *_) in self._parts.items():
+            if kinds := [kind for kind in ("nf4", "fp4") if stored + STATE + kind in weights.shapes]:
+                if pattern:
+                    raise ValueError(
+                        "The model's experts or other fused tensors are in 4 bits. Give it in 16."
+                    )
+                self.packings[name] = self._packing(
+                    name, kinds[0], f"{stored}.nested_absmax" in weights.shapes
+                )
+                self._shapes[name] = tensors[name].shape
+                continue
             for made, tensor in self._convert(name, self._meta).items():
                 self._made_with[made], self._shapes[made] = name, tensor.shape
         # Files hold a tied tensor under any one of its names.
@@ -65,11 +78,21 @@ class StoredNames:
     def stored(self, names: Collection[str]) -> list[str]:
         """The stored tensors that these are made from."""
         parts = (self._parts[self._made_with[self._alias(name)]] for name in names if name in self)
-        return list(dict.fromkeys(stored for each in parts for stored, _ in each))
+        packed = (stored for name in names if name in self.packings for stored in self.packings[name].sizes)
+        return list(dict.fromkeys([*(stored for each in parts for stored, _ in each), *packed]))
+
+    def packable(self, layers: str) -> dict[str, Packing]:
+        """What transformers would quantise, if the files have nothing in 4 bits: the layers' linear maps."""
+        modules = () if self.packings else self._model.get_submodule(layers).named_modules(prefix=layers)
+        names = (f"{name}.weight" for name, each in modules if type(each).__name__ in ("Linear", "Conv1D"))
+        return {name: self._packing(name) for name in names if self._parts.get(name, [()])[0][1:] == (None,)}
 
     def read(self, name: str, *, mapped: bool = False) -> Tensor:
-        name = self._alias(name)
-        return self._convert(self._made_with[name], partial(self._weights.read, mapped=mapped))[name]
+        """One in 4 bits comes as its `Packing` has it in memory."""
+        name, read = self._alias(name), partial(self._weights.read, mapped=mapped)
+        if name in self.packings:
+            return self.packings[name].join(read)
+        return self._convert(self._made_with[name], read)[name]
 
     def writing(self, write: Callable[[str, Tensor], object]) -> Callable[[str, Tensor], object]:
         """Takes the model's tensors, and gives `write` the stored ones that they would be read from."""
@@ -102,6 +125,13 @@ class StoredNames:
         # Its names lack the renamings, but are in the same order as the stored ones.
         values = [made[name] for name in sorted(made, key=self._order)]
         return dict(zip(parts, (v[0] if isinstance(v, list) else v for v in values), strict=True))
+
+    def _packing(self, name: str, kind: str = "nf4", nested: bool = True) -> Packing:
+        module = self._model.get_submodule(name.rpartition(".")[0])
+        shape, transposed = tuple(module.weight.shape), type(module).__name__ == "Conv1D"
+        return Packing(
+            self._parts[name][0][0], shape[::-1] if transposed else shape, transposed, kind, nested
+        )
 
     def _alias(self, name: str) -> str:
         return name if name in self._shapes else self._aliases[name]
