@@ -15,6 +15,8 @@ SHAPES = {
         ),
         ("qwen3-1.7b", _QWEN3 | {"tie_word_embeddings": True}, (2048, 6144, 16, 28)),
         ("qwen3-8b", _QWEN3, (4096, 12_288, 32, 36)),
+        ("qwen3-32b", _QWEN3, (5120, 25_600, 64, 64)),
+        ("llama-70b", _QWEN3 | {"model_type": "llama", "vocab_size": 128_256}, (8192, 28_672, 64, 80)),
     ]
 }
 # Its tokens are among those of every shape but TinyLlama's.

@@ -10,7 +10,10 @@ Models have published shapes and random bfloat16 weights, and are trained with r
 A peak is the process's greatest resident size, with Python, the libraries and the pages of mapped files.
 """
 
+import bisect
 import contextlib
+import functools
+import itertools
 import os
 import resource
 import statistics
@@ -157,6 +160,84 @@ def streamed(limit, only, kept, **job):
     errors = [max(abs(found / expected - 1) for found, expected in each) for each in pairs]
     title = "Losses and gradients' norms differ by " + ", ".join(f"{error:.0e}" for error in errors[1:])
     show(title, runs.items())
+
+
+# Each host's slowdown and memory, and the link.
+HOMES = {
+    "equal hosts, 1 Gbit/s": ([1, 1], [None, None], "1gbit"),
+    "one 4 times slower, 20 Mbit/s": ([1, 4], [None, None], "20mbit"),
+    "one twice slower, the other small, 100 Mbit/s": ([1, 2], [0.9, None], "100mbit"),
+}
+
+
+@main.command()
+@options
+@click.option(
+    "--home", "homes", type=click.IntRange(0, len(HOMES) - 1), multiple=True, help="By default all."
+)
+def plans(homes, kept, **job):
+    """The planner's choice, each split that can be forced, and the first host alone. A core for each host."""
+    os.environ["OMP_NUM_THREADS"], runs = "1", []
+    with model_and_lab("tinyllama", kept, num_hidden_layers=4) as start:
+        for name in (list(HOMES)[number] for number in homes or range(len(HOMES))):
+            slowdowns, limits, rate = HOMES[name]
+            own = [{"slowdown": each} for each in slowdowns]
+            runs.append((f"{name}: alone", start(limits[:1], **job)[0].result(PATIENCE)))
+            for split in "data", "pipeline", "auto":
+                first, _ = results(start(limits, rate, own, split=split, **job), PATIENCE)
+                runs.append((f"{name}: {split} -> {first['split']}", first))
+    show("The first host of each run", runs)
+
+
+def on_paper(shape, cards, in_4_bits):
+    """The plan for cards of these sizes, each of 50 TFLOPS on a bus of 12 GB/s, with links of 1 Gbit/s."""
+    from ringlet._pipeline.planning import packing
+    from ringlet._pipeline.planning.estimate import Cost, Machine, Size, Tokens, Work
+    from ringlet._pipeline.planning.planner import DoesNotFit, Planner
+
+    config = shapes.SHAPES[shape]
+    width, inner, count = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
+    queries, keys = 128 * config["num_attention_heads"], 128 * config["num_key_value_heads"]
+    maps = [(width, queries), (width, keys), (width, inner)] * 2 + [(width, inner)]
+    values, trained = sum(a * b for a, b in maps), 4 * 16 * sum(map(sum, maps))
+    frozen, table = int(values * (0.516 if in_4_bits else 2)), 2 * config["vocab_size"] * width
+    sizes = [
+        Size("", range(n, n + 1), frozen + 4 * trained, trained, 3 * trained, frozen) for n in range(count)
+    ]
+    units = [
+        Size("embedding", range(0), table, 0, 0, table),
+        *sizes,
+        Size("head", range(0), table, 0, 0, table),
+    ]
+    # What autograd keeps of a token: the inputs of the maps, norms and attention, and the activation's.
+    kept = 2 * (6 * width + 4 * queries + 4 * keys + 3 * inner)
+    decoding = 2 * 2.5 * values / 400e9 * in_4_bits
+    layer = Cost(4 * values / 50e12, 2 * values / 50e12, kept, 2 * width, 2 * values * in_4_bits, decoding)
+    last = Cost(2 * table / 50e12, 0, 16 * width, 2 * width, 530 << 20, readings=2 / 660)
+    costs, names = (Cost(output=2 * width), *[layer] * count, last), list(map(str, range(len(cards))))
+    machines = [
+        Machine(n, n, "cuda", 0, int(0.85e9 * c), costs, None, "", 12e9)
+        for n, c in zip(names, cards, strict=True)
+    ]
+    work = Work(units, False, 16, bits=16, tokens=Tokens(8192, 16, 1024, packing.capacities(8192)))
+    with contextlib.suppress(DoesNotFit):
+        return Planner(work, machines, dict.fromkeys(itertools.permutations(names, 2), 1e9)).choose("auto")
+
+
+@main.command()
+def paper():
+    """No card is used, and 85% of one counts. A step has 16 examples of 512 tokens, and at most 1,024."""
+    rows = []
+    for shape, several in ("qwen3-8b", [8]), ("qwen3-32b", [8] * 3), ("llama-70b", [24] * 2):
+        for in_4_bits in False, True:
+            plan_for = functools.cache(lambda size, job=(shape, in_4_bits): on_paper(job[0], [size], job[1]))
+            least = next(size for size in range(2, 200) if plan_for(size))
+            resident = bisect.bisect(
+                range(200), False, least, key=lambda n: plan_for(n).stages[0].streamed <= 1
+            )
+            rows.append([shape, 4 if in_4_bits else 16, least, resident])
+            print(f"{shape} in {rows[-1][1]} bits on {several} GB:", on_paper(shape, several, in_4_bits))
+    print_table("The smallest single card", ["Shape", "Bits", "Streamed (GB)", "Layers resident (GB)"], rows)
 
 
 if __name__ == "__main__":

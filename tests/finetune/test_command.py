@@ -86,18 +86,15 @@ def test_every_split_gives_the_losses_of_a_plain_loop_and_every_folder_the_resul
             assert losses(here(*job, "--json").stdout) == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_peer_gets_the_layers_in_4_bits_and_trains_as_one_machine_does(inputs, tmp_path, lab):
-    job = [*inputs, *LORA, "--steps", 2, "--quantize", "nf4", "--json"]
-    starter, joiner = lab.hosts(2)
-    processes = [
-        starter.start(["ringlet", "finetune", *job, "--size", 2, "--split", "data"]),
-        joiner.start(JOIN, env={"RINGLET_HOME": str(tmp_path)}),
-    ]
-    output = results(processes, 120)[1]
+def test_a_worker_for_each_device_gets_the_layers_in_4_bits_and_trains_as_one_does(inputs, lab):
+    job = [*inputs, *LORA, "--steps", 2, "--quantize", "nf4", "--split", "data", "--json"]
+    command = lab.host().start(["ringlet", "finetune", *job, "--size", 1, "--device", "cpu,cpu"])
+    (output,) = results([command], 180)
+    assert [stage["holds"] for stage in events(output, "plan")[0]["stages"]] == [
+        "embedding, layers 0-3, head"
+    ] * 2
     assert losses(output) == pytest.approx(losses(here(*job).stdout), abs=1e-4)
-    assert "4-bit layers" in processes[1].stderr and "Quantising" not in processes[1].stderr
-    received = sum(file.stat().st_size for file in tmp_path.glob("models/*/*"))
-    assert 0 < received < sum(file.stat().st_size for file in Path(inputs[0]).glob("*.safetensors"))
+    assert "4-bit layers" in command.stderr and "Traceback" not in command.stderr
 
 
 @pytest.mark.timeout(400)

@@ -67,12 +67,13 @@ def bytes_sent():
     return psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
 
 
-def run(model, steps, join, kills=(), sizes=(), slowdown=1, places=(), copied=(), **settings):
+def run(model, steps, join, kills=(), sizes=(), slowdown=1, places=(), copied=(), starved=None, **settings):
     """After each step in `kills`, the stage at that place dies within about a step.
 
     After each step in `sizes`, training waits until the plan has that many stages. Once the first plan is
     made, a `Slow` module takes `slowdown` times as long. `places` has each step's rung under "auto".
     After each step in `copied`, training waits until there is a whole copy of some step.
+    After the step `starved`, a `Table` fails to allocate.
     """
     kills, sizes, timer, plans, reports = dict(kills), dict(sizes), None, [], []
 
@@ -91,6 +92,7 @@ def run(model, steps, join, kills=(), sizes=(), slowdown=1, places=(), copied=()
         for step in pipe.train(steps):
             reports.append([step.step, step.loss, step.members, step.split])
             report("step", step.step)
+            modules.Table.failures += step.step == starved
             if step.step in sizes and timer:
                 timer.join()
             while step.step in sizes and len(pipe.plan.stages) != sizes[step.step]:

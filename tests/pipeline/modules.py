@@ -14,6 +14,9 @@ TABLE_BYTES = 120_000_000
 class Table(nn.Module):
     """Takes much memory and little time. A parameter can be streamed, and a buffer cannot."""
 
+    # The calls that are to ask for more memory than there is.
+    failures = 0
+
     def __init__(self, streams):
         super().__init__()
         table = torch.full((TABLE_BYTES // 32, 8), 0.1)
@@ -21,6 +24,9 @@ class Table(nn.Module):
         self.linear = nn.Linear(8, 8)
 
     def forward(self, x):
+        if Table.failures:
+            Table.failures -= 1
+            torch.empty(1 << 60, dtype=torch.uint8)
         return self.linear(x + self.table[-1]).tanh()
 
 

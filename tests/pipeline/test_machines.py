@@ -141,10 +141,10 @@ def test_dropout_does_not_depend_on_the_split(machines, model, tmp_path):
     with ringlet.join(size=1) as group, jobs.pipeline(group, folder) as pipe:
         alone = [report.loss for report in pipe.train(4)]
     assert alone != close(expected(model("gpt2"), 4, None)[0])
-    for split in "pipeline", "auto":
+    for split in "pipeline", "data":
         first, _ = machines.run(job(folder, 4, 2, split=split), [{}] * 2)
         assert first["losses"] == close(alone)
-    assert first["plans"][0]["reason"].startswith("Data parallel, as the model fits each machine")
+    assert first["plans"][0]["reason"].startswith("Data parallel, as asked")
 
 
 @pytest.mark.parametrize(
@@ -263,16 +263,19 @@ def test_a_step_that_is_not_finite_stops_every_machine(machines, tmp_path, split
     assert (alone["started"], alone["losses"]) == (1, close(modules.plain_loop(modules.mixed(), 3)[0]))
 
 
-def test_a_survivor_streams_what_it_cannot_hold(machines, tmp_path):
+def test_a_failed_allocation_gets_a_new_plan_and_a_survivor_streams_what_it_cannot_hold(machines, tmp_path):
     tables = modules.tables(streams=True)
     safetensors.torch.save_model(tables, weights := str(tmp_path / "tables.safetensors"))
     settings = {"weights": weights, "room": int(2.75 * modules.TABLE_BYTES), "checkpoint_every": 1}
-    work = job("frozen tables", 6, 2, kills=[(3, 0)], sizes=[(4, 1)], copied=[2], **settings)
-    for number in range(2):
-        machines.start(number, work)
-    survivor = machines.end(1 - machines.await_death())
-    assert [survivor["plans"][number]["streamed"] for number in (0, -1)] == [[0, 0], [3]]
-    assert survivor["losses"] == close(modules.plain_loop(tables, 6)[0])
+    work = job("frozen tables", 5, 2, copied=[3], sizes=[(4, 1)], **settings)
+    machines.start(0, work)
+    machines.start(1, work, starved=1, room=9 * modules.TABLE_BYTES)
+    machines.await_step(1, 4)
+    assert "ran out of memory, so the plan is made again" in machines.log(1)
+    machines.signal(1, signal.SIGKILL)
+    survivor = machines.end(0)
+    assert survivor["plans"][-1]["streamed"] == [3]
+    assert survivor["losses"] == close(modules.plain_loop(tables, 5)[0])
 
 
 def test_a_survivor_that_cannot_hold_the_model_saves_and_waits_for_a_newcomer(machines, tmp_path):

@@ -13,11 +13,11 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 
 import ringlet  # noqa: E402
-from ringlet.torch._stage import arithmetic  # noqa: E402
+from ringlet.torch._stage import arithmetic, devices  # noqa: E402
 from ringlet.torch._stage.hf import four_bits, head, language_model, quantizer  # noqa: E402
 from ringlet.torch._stage.units import Pass  # noqa: E402
 from tests.pipeline import jobs  # noqa: E402
-from tests.pipeline.test_fast_paths import assert_close, examples, loaded, ours, plain  # noqa: E402
+from tests.pipeline.test_fast_paths import CPU, assert_close, examples, loaded, ours, plain  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -129,3 +129,18 @@ def test_only_what_is_not_kept_whole_is_quantised_again(tmp_path, monkeypatch):
         bytes(768)
     )
     assert (loss(), len(made)) == (pytest.approx(first), 4 * 7 + 1)
+
+
+def test_a_process_over_its_limit_plans_for_less_and_then_saves_and_says_what_it_needs(tmp_path, caplog):
+    folder, memory = jobs.save_model(tmp_path / "model", "llama"), devices.used(CPU) + (200 << 20)
+    settings = {"lora_rank": 4, "checkpoint": tmp_path / "run"}
+    with ringlet.join(size=1) as group, jobs.pipeline(group, folder, memory=memory, **settings) as pipe:
+        next(steps := pipe.train(2))
+        ballast = torch.ones(memory - devices.used(CPU) + (64 << 20), dtype=torch.uint8)
+        with pytest.raises(ringlet.RingletError, match=r"would need .* and may use .* Step 1 is saved"):
+            next(steps)
+    del ballast
+    assert "ran out of memory" in caplog.text
+    with ringlet.join(size=1) as group, jobs.pipeline(group, folder, **settings) as pipe:
+        assert [report.step for report in pipe.train(2)] == [2]
+        assert [*pipe.losses.values()] == pytest.approx(jobs.reference(folder, 2, 4)[0], abs=1e-4)

@@ -119,7 +119,7 @@ def test_the_disk_decides_between_streaming_and_recomputing():
 @pytest.mark.parametrize(
     ("gigabytes", "options", "split", "reason"),
     [
-        (100, {}, "data", "the model fits each machine"),
+        (100, {}, "data", "Data parallel, as a step takes about"),
         (10, {}, "pipeline", "the whole model needs 14.1 GB on a"),
         (100, {"trained": 1, "mbit": 100}, "pipeline", "14.0 GB of gradients at 100 Mbit/s"),
     ],
@@ -127,6 +127,29 @@ def test_the_disk_decides_between_streaming_and_recomputing():
 def test_auto_says_why(gigabytes, options, split, reason):
     chosen = plan(*(machine(name, gigabytes=gigabytes) for name in "ab"), split="auto", **options)
     assert chosen.split == split and reason in chosen.reason
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_more_machines_are_never_slower_than_the_best_one_alone(seed):
+    draw = random.Random(seed)
+    sizes = [
+        (10 ** draw.uniform(-3, 0), draw.choice([4, 9, 30]), 0.1, 10 ** draw.uniform(-1, 2)) for _ in "abc"
+    ]
+    machines = [machine(name, *size) for name, size in zip("abc", sizes, strict=True)]
+    together = plan(*machines, split="auto", mbit=10 ** draw.uniform(0, 3), trained=0.01)
+    assert together.seconds <= 1.05 * min(plan(each, trained=0.01).seconds for each in machines)
+    assert all(stage.memory <= stage.limit for stage in together.stages)
+
+
+def test_a_strong_machine_streams_alone_and_4_bits_are_suggested_if_its_disk_holds_it_up():
+    def reason(disk):
+        machines = machine("pc", 0.1, gigabytes=8, disk=disk), machine("laptop", 50)
+        return Planner(dataclasses.replace(work(), packable=True), machines, {}).choose("auto").reason
+
+    assert reason(100).startswith("pc holds the whole model") and reason(100).endswith(
+        "laptop, which stands by."
+    )
+    assert 'With quantize="nf4"' in reason(2)
 
 
 def test_a_refusal_says_how_much_is_missing_and_a_small_newcomer_stops_nothing():
@@ -151,8 +174,9 @@ def test_faster_machines_are_dealt_more_micro_batches():
 def test_the_plan_counts_on_compression():
     def split(compression, bits_per_second):
         job = dataclasses.replace(work(trained=0.1), compression=compression)
-        return Planner(job, [machine("a"), machine("b")], {("a", "b"): bits_per_second}).choose("auto").split
+        chosen = Planner(job, [machine("a"), machine("b")], {("a", "b"): bits_per_second}).choose("auto")
+        return chosen.split if len(chosen.working) > 1 else "alone"
 
     assert [split(each, 300e6) for each in (None, "int8")] == ["pipeline", "data"]
     assert [split(each, 50e6) for each in ("int8", "auto")] == ["pipeline", "pipeline"]
-    assert [split(each, 0.1e6) for each in ("int8", "auto")] == ["pipeline", "data"]
+    assert [split(each, 0.1e6) for each in ("int8", "auto")] == ["alone", "data"]

@@ -14,6 +14,7 @@ from rich.console import Console
 
 from ringlet._cli.awake import awake
 from ringlet._cli.options import Callback, Keywords, join_options
+from ringlet._cli.workers import workers
 from ringlet._cli.workload import parse_bytes
 from ringlet._extras import require
 from ringlet._finetune.reporter import Event, Reporter
@@ -38,7 +39,7 @@ memory_option = click.option(
     "--memory", callback=_memory, metavar="SIZE", help="What this machine may use, such as 12G."
 )
 device_option = click.option(
-    "--device", metavar="NAME", help="Such as cpu, cuda:1 or mps. [the best that is here]"
+    "--device", metavar="NAME", help="Such as cpu, mps or cuda:0,cuda:2. [every GPU]"
 )
 
 
@@ -130,10 +131,13 @@ def take_part(
     if asked:
         start = asked, data.load(asked.data, **{name: asked.given.get(name) for name in data.OPTIONS})
     from ringlet._finetune import dry_run, member
+    from ringlet.torch._stage import devices
 
+    own, *others = devices.every(resources.device)
+    resources = Resources(own, resources.memory)
     if start and start[0].dry_run:
-        dry_run.dry_run(*start, resources, reporter)
-    else:
+        return dry_run.dry_run(*start, resources, reporter)
+    with workers(others, resources.memory, settings) as settings:
         member.Member(start, output, resources, settings, reporter, stay).take_part()
 
 

@@ -48,7 +48,7 @@ class Reporter(contextlib.AbstractContextManager["Reporter"]):
         self._bar = Progress(*columns, console=console, transient=True, redirect_stderr=sys.stderr.isatty())
         self._task = self._bar.add_task("", visible=False)
         self._recent: deque[tuple[int, float]] = deque(maxlen=RATE_STEPS)
-        self._next_line = 0.0
+        self._next_line, self._steps = 0.0, 0
         self._losses: list[float] = []  # Since the last line of the loss.
         # Guards the bar's text, and when the next step counts as held up or overdue.
         self._lock, self._ended = threading.Lock(), threading.Event()
@@ -120,7 +120,7 @@ class Reporter(contextlib.AbstractContextManager["Reporter"]):
         self.say(f"{verdict} This was a dry run, so nothing was trained or written.")
 
     def job(self, job: "Description") -> None:
-        recipe = job.recipe
+        recipe, self._steps = job.recipe, job.recipe.steps
         what = f"LoRA of rank {recipe.lora_rank}" if recipe.lora_rank else "all weights"
         self.say(
             f"Job: {job.model_name} on {job.data_name}. {what[0].upper()}{what[1:]}, in {recipe.dtype}, "
@@ -139,6 +139,7 @@ class Reporter(contextlib.AbstractContextManager["Reporter"]):
         self._recent.clear()
         for line in str(plan).splitlines():
             self.say(line)
+        self.say(f"At that speed, all {self._steps:,} steps take {duration(self._steps * plan.seconds)}.")
 
     def compression(self, choice: str) -> None:
         self._emit({"event": "compression", "choice": choice})

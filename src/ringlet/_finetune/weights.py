@@ -42,11 +42,8 @@ class JobWeights(StoredWeights):
         config, description = files.settings(files.CONFIG, job.files[files.CONFIG]), job.description
         digest = model_digest(description.tensors, job.files[files.CONFIG])
         super().__init__(config, description.tensors, store, digest)
-        self._exchange, self._reporter, self._hub = (
-            exchange,
-            reporter,
-            None if description.original else description.hub,
-        )
+        self._exchange, self._reporter = exchange, reporter
+        self._hub = None if description.original else description.hub
         self._receiving = threading.Lock()
         self.closed = threading.Event()
 

@@ -22,7 +22,6 @@ from ringlet._transfer import Entry
 
 # A part that has not grown for this many seconds was left by a process that was killed.
 _ABANDONED = 86_400
-_TIMED_BYTES = 64 << 20
 
 
 def folder_of(model_digest: str) -> Path:
@@ -86,14 +85,14 @@ class Store:
                 return data
         raise OSError(self.trouble or f"{tensor.name} is not on this machine")
 
-    def speed(self, tensors: Iterable[Tensor]) -> float | None:
+    def speed(self, tensors: Iterable[Tensor], nbytes: int) -> float | None:
         """The bytes a second at which the largest of those that are here is mapped from the disk."""
         largest = max(filter(self.lists, tensors), key=lambda tensor: tensor.nbytes, default=None)
         if not (largest and (place := self._place(largest))):
             return None
         with place[0].open("rb") as file, contextlib.suppress(AttributeError):  # macOS lacks it.
-            os.posix_fadvise(file.fileno(), place[1], _TIMED_BYTES, os.POSIX_FADV_DONTNEED)
-        data, started = self.read(largest, mapped=True)[:_TIMED_BYTES], time.perf_counter()
+            os.posix_fadvise(file.fileno(), place[1], nbytes, os.POSIX_FADV_DONTNEED)
+        data, started = self.read(largest, mapped=True)[:nbytes], time.perf_counter()
         data[:: mmap.PAGESIZE].sum()
         return len(data) / (time.perf_counter() - started)
 

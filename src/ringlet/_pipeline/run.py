@@ -158,7 +158,7 @@ class Run:
 
         self._show(call)
         try:
-            result = self._attempts.run(body)
+            result = self._attempts.run(body, self._placement.use_less_memory)
         except RingletError:
             if self._host.brake.gave_up:
                 raise Stopped from None

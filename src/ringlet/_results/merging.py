@@ -24,6 +24,8 @@ def write_merged(result: Result, adapter: Adapter | None, folder: Path, dtype: s
     sources, settings = {t.name: t for t in result.weights.listed}, json.loads(result.files[files.CONFIG])
     changed: dict[str, object] = {"dtype": dtype}
     tables, rewritten = dict[str, Change | None](), set[str]()
+    if adapter and adapter.names.packings:
+        raise ValueError("The base is stored in 4 bits. Name the model that it was made from with --base.")
     if adapter:
         embedding, head = (adapter.names.stored([name])[0] for name in (adapter.embedding, adapter.head))
         if adapter.unties:

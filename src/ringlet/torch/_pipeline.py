@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -82,16 +83,17 @@ class RecipePipeline:
         devices.release(place)
         paths = model.paths if isinstance(model, LanguageModel) else ""
         name = engine.node.member(engine.node.id).name
-        own = Machine(
-            engine.node.id, name, str(place), devices.used(place), limit, tuple(measured), None, paths, speed
-        )
+        model.limit, folder = resources.memory, Path(resources.checkpoint or tempfile.gettempdir()).resolve()
+        figures = devices.used(place), limit, tuple(measured), None, paths, speed
+        own = Machine(engine.node.id, name, str(place), *figures, devices.in_memory(folder))
 
         shard, bits = (
             TorchShard(model, AdamW(recipe.weight_decay)),
             8 * (model.activations or getattr(torch, recipe.dtype)).itemsize,
         )
         sizes = [shard.size(unit) for unit in model.units]
-        work = Work(sizes, model.tied, len(first), recipe.split, recipe.compression, bits, tokens)
+        packable = isinstance(model, LanguageModel) and model.adapted and not model.in_4_bits
+        work = Work(sizes, model.tied, len(first), recipe.split, recipe.compression, bits, tokens, packable)
         sharing = Sharing(group, model, shard, work, [cost.output for cost in measured])
         sharing.chooser.on_choice = listener.compression
         self._stage = TorchStage(recipe, feed, model, objective, shard, sharing, engine.mailbox, listener.say)

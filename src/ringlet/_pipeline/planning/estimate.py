@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -60,6 +61,8 @@ class Machine(Packed, frozen=True):
     paths: str = ""
     #: The bytes a second at which it streams frozen weights, or 0 if it cannot.
     streaming_speed: float = 0.0
+    #: Whether its copies of the trained state lie in a tmpfs.
+    copies_in_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,8 @@ class Work:
     bits: int = 32
     #: None if the program's micro-batches are run as they are.
     tokens: Tokens | None = None
+    #: Whether the frozen layers could be quantised.
+    packable: bool = False
 
     def share_sent(self, bits: int) -> float:
         """What compression leaves of values that have `bits`. "auto" is planned as int8."""
@@ -133,6 +138,9 @@ def options(machine: Machine, work: Work, later_stages: int, alone: bool) -> Opt
     if alone and work.compression and not machine.device.startswith("cuda"):
         # Error feedback takes two copies of the trained weights on the host, and streamed rounds two more.
         fixed += (4 if work.compression == "auto" else 2) * _sums([u.trained_bytes for u in work.units])
+    if machine.copies_in_memory and not machine.device.startswith("cuda"):
+        # An old and a new copy, of its own units and of about as many of a neighbour's.
+        fixed += (2 if alone else 4) * _sums([unit.state_bytes for unit in work.units])
     messages = 0 if alone else 4 * held * _maxima(outputs)
     plain = fixed + scratch + FRAGMENTATION * (held * _sums(kept) + messages)
     # What the first units of a range change, if they are recomputed: each keeps only its input, but for the
@@ -144,9 +152,7 @@ def options(machine: Machine, work: Work, later_stages: int, alone: bool) -> Opt
     streaming = (2 + machine.device.startswith("mps")) * _maxima(layers) - _sums(frozen)
     pace, (starts, stops) = machine.pace or 1.0, np.indices(plain.shape)
     forward = pace * _sums([cost.forward_seconds for cost in costs])
-    fetching = pace * _sums(
-        [streaming_seconds(machine, *each) for each in zip(work.units, costs, strict=True)]
-    )
+    fetching = pace * _sums([*map(partial(_streaming_seconds, machine), work.units, costs)])
     ways = []
     # Recomputing comes first, or after the embedding, which costs nothing to stream, or after everything.
     for first in [starts, np.clip(1, starts, stops), stops] if any(frozen) else [starts]:
@@ -161,7 +167,7 @@ def options(machine: Machine, work: Work, later_stages: int, alone: bool) -> Opt
     return Options(memory, until - starts, upto - starts, waits, seconds + waits, forward + waits / 2)
 
 
-def streaming_seconds(machine: Machine, unit: Size, cost: Cost) -> float:
+def _streaming_seconds(machine: Machine, unit: Size, cost: Cost) -> float:
     """What streaming a unit adds to a micro-batch. Computing hides a layer's in part."""
     if not machine.streaming_speed or unit.role == "embedding":
         return 0.0
@@ -173,18 +179,15 @@ def stage_seconds(stage: Assignment, machine: Machine, work: Work, tokens: float
     """For a micro-batch of so many tokens, by the machine's first measurements."""
     costs, own = [cost.of(tokens, 0) for cost in machine.costs], range(stage.start, stage.stop)
     again = sum(costs[unit].forward_seconds for unit in own[: stage.recompute])
-    waits = sum(streaming_seconds(machine, work.units[unit], costs[unit]) for unit in own[: stage.streamed])
+    waits = sum(_streaming_seconds(machine, work.units[unit], costs[unit]) for unit in own[: stage.streamed])
     return sum(costs[unit].seconds for unit in stage.units) + again + waits
 
 
 def _fewest(memory: Table, change: Table, limit: int) -> Places:
     """Up to which unit each range needs the `change` to fit, or else comes nearest."""
-    starts, stops, until = np.indices((len(memory),) * 3, sparse=True)
-    if memory.max() <= limit:
-        return np.broadcast_to(starts[..., 0], memory.shape)
-    excess = np.maximum(memory[..., None] + np.where(until < starts, np.inf, change[:, None]), limit)
-    places: Places = np.where(until > stops, np.inf, excess).argmin(axis=2)
-    return places
+    least = np.minimum.accumulate(np.where(np.tri(len(change), k=-1, dtype=bool), np.inf, change), axis=1)
+    wanted = np.maximum(limit - memory, least)
+    return np.array([np.searchsorted(-row, -each) for row, each in zip(least, wanted, strict=True)])
 
 
 def pipeline_seconds(

@@ -65,6 +65,8 @@ class Plan(Packed, frozen=True):
     micro_batches: Count = 1
     #: The tokens that examples are packed up to. With 0 the program's micro-batches are run as they are.
     capacity: Count = 0
+    #: In a usual step, if that is known.
+    tokens: Count = 0
     #: Seconds between two saves of this machine's layers. 0 if it has no checkpoint folder.
     saves_every: Count = 0
 
@@ -96,7 +98,8 @@ class Plan(Packed, frozen=True):
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         packed = f" A micro-batch has up to {self.capacity:,} tokens." if self.capacity else ""
         saved = f" Each machine saves its layers every {self.saves_every} s." if self.saves_every else ""
-        return "\n".join([printable(self.reason, 1000) + packed + saved, *lines])
+        speed = f" Expect about {self.tokens / self.seconds:,.0f} tokens a second." if self.tokens else ""
+        return "\n".join([printable(self.reason, 1000) + packed + speed + saved, *lines])
 
 
 def in_flight(later_stages: int, micro_batches: int) -> int:

@@ -3,22 +3,27 @@
 The first member runs this, and tells the others, as floating-point sums may differ between machines.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
 from ringlet._errors import RingletError
-from ringlet._pipeline.planning.estimate import Cost, Machine, Work
+from ringlet._pipeline.planning.estimate import Cost, Machine, Size, Work
 from ringlet._pipeline.planning.pace import LEAST_GAIN
 from ringlet._pipeline.planning.plan import Assignment, Plan, size_in_words
 from ringlet._pipeline.planning.splits import Links, Splits
 from ringlet._text import printable
 from ringlet._wording import setting
 
-# Estimates are rough. Within this factor and these seconds of the fastest plan, data parallelism is
-# preferred as a loss costs it nothing, and a pipeline uses more machines as each then needs less memory.
-TOLERANCE, TOLERANCE_SECONDS = 1.08, 0.25
+# Estimates are rough. Data parallelism is preferred within this factor, as a loss costs it nothing.
+TOLERANCE = 1.03
+# A pipeline that was asked for uses more machines within this factor and these seconds.
+ASKED_TOLERANCE, ASKED_TOLERANCE_SECONDS = 1.08, 0.25
+# What 4 bits leave of 16, and how many times faster they must be to be suggested.
+PACKED_SHARE, PACKED_GAIN = 0.26, 1.5
 # A micro-batch of twice the size takes more memory and more of the caches, so it must gain this factor.
 DOUBLING = 1.015
 # The cuts move between the same members only to save these seconds of a step.
@@ -40,43 +45,20 @@ class Planner:
             replace(each, pace=each.pace or usual, costs=_filled(each, machines)) for each in machines
         ]
         self._work, self._members = work, [machine.member for machine in machines]
+        self._machines, self._links = machines, links
         capacities = work.tokens.capacities if work.tokens else (0,)
         self._splits = [Splits(work, machines, links, capacity) for capacity in capacities]
 
     def choose(self, split: str, *, running: bool = False) -> Plan:
         """Raises `DoesNotFit`, saying how much memory is missing."""
-        count, data = len(self._members), self._data_parallel(self._members)
-        short = [stage for stage in data.stages if stage.memory > stage.limit]
-        if running and split == "data" and 0 < len(short) < count:  # A small newcomer must not stop the job.
-            data, short = self._data_parallel(set(self._members) - {stage.member for stage in short}), []
-        if short and (split == "data" or count == 1):
-            advice = "Add a machine, or use" if count == 1 else f"Use {setting('split', 'pipeline')}, or"
-            raise DoesNotFit(f"The whole model does not fit. {_shortage(short)} {advice} {_SMALLER}")
-        if count == 1:
-            return replace(data, split="pipeline" if split == "pipeline" else "data", reason=_ALONE)
-        if split == "data":
-            return replace(data, reason="Data parallel, as asked.")
-        pipeline = self._pipeline()
-        used, spare = len(pipeline.working), [stage.name for stage in pipeline.stages if not stage.units]
-        if split == "pipeline":
-            why = "as asked"
-        elif short:
-            needs, limit = size_in_words(short[0].memory), size_in_words(short[0].limit)
-            why = f"as the whole model needs {needs} on {short[0].name}, which may use {limit}"
-        else:
-            gradients = size_in_words(sum(unit.trained_bytes for unit in self._work.units))
-            times = f"about {data.seconds:.2g} s a step, against {pipeline.seconds:.2g} s in a pipeline"
-            link = f"{gradients} of gradients at {self._splits[0].slowest_link() / 1e6:,.0f} Mbit/s"
-            if data.seconds <= TOLERANCE * pipeline.seconds + TOLERANCE_SECONDS:
-                return replace(
-                    data,
-                    reason=f"Data parallel, as the model fits each machine. With {link} it takes {times}.",
-                )
-            why = f"as data parallelism, with {link}, would take {times}"
-        reason = f"A pipeline of {used} stage{'s' * (used > 1)}, {why}."
-        if spare:
-            reason += f" It is better without {', '.join(spare)}, which stand{'s' * (len(spare) == 1)} by."
-        return replace(pipeline, reason=reason)
+        plan, work = self._choose(split, running), self._work
+        if work.packable and any(stage.streamed or stage.recompute for stage in plan.stages):
+            packed = dataclasses.replace(work, units=[_packed(unit) for unit in work.units], packable=False)
+            gain = plan.seconds / Planner(packed, self._machines, self._links)._choose(split, running).seconds
+            if gain >= PACKED_GAIN:
+                advice = f"With {setting('quantize', 'nf4')}, which is lossy, it may be {gain:.1f}x as fast."
+                return replace(plan, reason=f"{plan.reason} {advice}")
+        return plan
 
     def improve(self, plan: Plan, split: str, steps: int, least_gain: float = LEAST_GAIN) -> Plan | None:
         """A plan for the same members that makes up within `steps` for the pause in which units move."""
@@ -89,24 +71,69 @@ class Planner:
         nbytes = max(sum(self._work.units[unit].state_bytes for unit in units) for units in taken)
         return better if gain * steps > 8 * nbytes / splits.slowest_link() else None
 
+    def _choose(self, split: str, running: bool) -> Plan:
+        count, data = len(self._members), self._data_parallel(self._members)
+        short = [stage for stage in data.stages if stage.memory > stage.limit]
+        able = set(self._members) - {stage.member for stage in short}
+        # Once the job runs, a small newcomer must not stop it.
+        if (count == 1 and short) or (split == "data" and short and not (running and able)):
+            advice = "Add a machine, or use" if count == 1 else f"Use {setting('split', 'pipeline')}, or"
+            raise DoesNotFit(f"The whole model does not fit. {_shortage(short)} {advice} {_SMALLER}")
+        if count == 1:
+            return replace(data, split="pipeline" if split == "pipeline" else "data", reason=_ALONE)
+        if split == "data":
+            return replace(self._data_parallel(able), reason="Data parallel, as asked.")
+        if split == "pipeline":
+            enough = ASKED_TOLERANCE * min(each.seconds for each in self._pipelines) + ASKED_TOLERANCE_SECONDS
+            good = [plan for plan in self._pipelines if plan.seconds <= enough]
+            return _explained(min(good, key=lambda plan: (-len(plan.working), _weighed(plan))), "as asked")
+        gradients = size_in_words(sum(unit.trained_bytes for unit in self._work.units))
+        link = f"{gradients} of gradients at {self._splits[0].slowest_link() / 1e6:,.0f} Mbit/s"
+        candidates = {
+            f"in data parallelism, with {link}": [self._data_parallel(able)] if len(able) > 1 else [],
+            "on one machine": [self._data_parallel([member]) for member in self._members if member in able],
+            "in a pipeline": [plan for plan in self._pipelines if len(plan.working) > 1],
+        }
+        ways = {words: min(plans, key=_weighed) for words, plans in candidates.items() if plans}
+        plan = ways[min(ways, key=lambda words: ways[words].seconds / TOLERANCE ** (link in words))]
+        others = " and ".join(f"{way.seconds:.2g} s {words}" for words, way in ways.items() if way != plan)
+        whys = [f"a step takes about {plan.seconds:.2g} s, against {others}"] * bool(others)
+        for stage in short[:1]:
+            needs, limit = size_in_words(stage.memory), size_in_words(stage.limit)
+            whys.insert(0, f"the whole model needs {needs} on {stage.name}, which may use {limit}")
+        return _explained(plan, f"as {', and '.join(whys)}")
+
     def _data_parallel(self, members: Collection[str]) -> Plan:
         plans = (splits.data_parallel(members) for splits in self._splits)
         return min(plans, key=lambda plan: (_missing(plan.stages), _weighed(plan)))
 
-    def _pipeline(self) -> Plan:
+    @functools.cached_property
+    def _pipelines(self) -> list[Plan]:
         if not (plans := [plan for splits in self._splits for plan in splits.pipelines()]):
             short = min(self._splits[0].shortages(), key=_missing)
             raise DoesNotFit(
                 f"The model does not fit these {len(self._members)} machines. {_shortage(short)} "
                 f"Add a machine, or use {_SMALLER}"
             )
-        enough = TOLERANCE * min(plan.seconds for plan in plans) + TOLERANCE_SECONDS
-        good = [plan for plan in plans if plan.seconds <= enough]
-        return min(good, key=lambda plan: (-len(plan.working), _weighed(plan)))
+        return plans
 
 
 _ALONE = "One machine holds the whole model."
 _SMALLER = "LoRA, shorter sequences or a smaller model."
+
+
+def _explained(plan: Plan, why: str) -> Plan:
+    used, spare = len(plan.working), [stage.name for stage in plan.stages if not stage.units]
+    what = "Data parallel" if used > 1 else f"{plan.working[0].name} holds the whole model"
+    what = what if plan.split == "data" else f"A pipeline of {used} stage{'s' * (used > 1)}"
+    without = f" It is better without {', '.join(spare)}, which stand{'s' * (len(spare) == 1)} by."
+    return replace(plan, reason=f"{what}, {why}.{without * bool(spare)}")
+
+
+def _packed(unit: Size) -> Size:
+    saved = int((1 - PACKED_SHARE) * unit.streamable_bytes) * (not unit.role)
+    resident, streamable = unit.resident_bytes - saved, unit.streamable_bytes - saved
+    return dataclasses.replace(unit, resident_bytes=resident, streamable_bytes=streamable)
 
 
 def _weighed(plan: Plan) -> float:

@@ -81,7 +81,8 @@ class Splits:
 
     def _plan(self, split: str, used: Sequence[Machine], stages: list[Assignment], seconds: float) -> Plan:
         spares = [self._stage(machine, 0, 0, 0, 1) for machine in self._machines if machine not in used]
-        return Plan(split, "", (*stages, *spares), seconds, self._work.micro_batches, self.capacity)
+        tokens = self._work.tokens.count if self._work.tokens and seconds else 0
+        return Plan(split, "", (*stages, *spares), seconds, self._work.micro_batches, self.capacity, tokens)
 
     def _data_seconds(self, seconds: Sequence[float], believed: Sequence[float] = ()) -> float:
         """`believed` are the seconds that the micro-batches are dealt by, if those are not the true ones."""

@@ -1,5 +1,6 @@
 """Agreeing on a plan and on the weights to go on from, and moving the units to where the plan has them."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from ringlet._group.runner import Runner
 from ringlet._pipeline.host import Background, Host
 from ringlet._pipeline.planning.estimate import Machine, Work, stage_seconds
 from ringlet._pipeline.planning.pace import Paces
-from ringlet._pipeline.planning.plan import Plan
+from ringlet._pipeline.planning.plan import Plan, size_in_words
 from ringlet._pipeline.planning.planner import DoesNotFit, Planner
 from ringlet._pipeline.progress import INITIAL, Progress
 from ringlet._pipeline.recovery.inventory import Inventory, Stock
@@ -27,6 +28,8 @@ log = logging.getLogger("ringlet")
 TRIES = 5
 # The group waits this long for a member to load its new units, and then trains on by the old plan.
 LOADING_PATIENCE = 1.0
+# After running out of memory, a member plans with this share of what the model was to take on it.
+LESS_MEMORY = 0.8
 
 
 class Placement:
@@ -109,7 +112,9 @@ class Placement:
         self.progress, self._paces = progress, Paces()
         self._runner, self._members, self._tag = attempt.runner, attempt.members, attempt.tag
         intact = progress.plan and all(
-            stage.member in inventories and inventories[stage.member].live == (progress.version, stage.units)
+            (held := inventories.get(stage.member))
+            and held.live == (progress.version, stage.units)
+            and stage.memory <= held.machine.limit
             for stage in progress.plan.working
         )
         self.plan, self.coming = progress.plan if intact else None, None
@@ -119,6 +124,14 @@ class Placement:
         elif not intact:
             self.short_since = self.short_since if self.shortage else self._host.now()
             self.shortage = outcome
+
+    def use_less_memory(self) -> None:
+        """This member has run out. The next attempt makes a new plan."""
+        own, plan = self._own, self.plan or self.coming
+        planned = stage.memory if plan and (stage := plan.stage_of(own.member)) else own.limit
+        limit = own.base + int(LESS_MEMORY * (min(planned, own.limit) - own.base))
+        self._own, self._tag = replace(own, limit=limit), ""
+        log.warning("this machine ran out of memory, so the plan is made again for %s", size_in_words(limit))
 
     def prepared(self) -> bool:
         """Whether this member could move without keeping the others waiting. It gets ready meanwhile."""
@@ -134,7 +147,8 @@ class Placement:
             shard.fetch(units, initial=initial)
             if idle:  # The others have no room for new units until they have let go of old ones.
                 shard.keep(units, INITIAL)
-                shard.load_frozen(units, streamed)
+                with contextlib.suppress(MemoryError):  # The move meets it again.
+                    shard.load_frozen(units, streamed)
 
         self._loading = self.coming, self._host.background("ringlet-load", load)
         return self._loading[1].done(LOADING_PATIENCE)

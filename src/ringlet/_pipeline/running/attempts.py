@@ -36,11 +36,14 @@ class Unanimous(Exception):
 
 
 class Attempt:
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Peers, out_of_memory: Callable[[], None]) -> None:
         runner = peers.runner()
         assert runner is not None
         self._peers, self.node, self.runner = peers, peers.node, runner
         self.members, self.me = self.runner.members, self.node.id
+        self._out_of_memory = out_of_memory
+        #: Whether another member has said that it cannot finish its part.
+        self.called_off: Callable[[], bool] = lambda: False
         #: The same on all members, and in no other attempt of any run.
         self.tag = hashlib.sha256(
             repr((self.runner.membership.released.group, self.members, self.runner.done)).encode()
@@ -54,10 +57,13 @@ class Attempt:
 
     def conclude(self, work: Callable[[], T], kind: type[T]) -> dict[str, T]:
         """Do work in which members send to each other, and gather what it gives if all of them finish it."""
+        outcome = []
         try:
-            outcome = [work()]
+            outcome.append(work())
         except MemberLost:
-            outcome = []
+            pass
+        except MemoryError:
+            self._out_of_memory()
         outcomes = self.gather(outcome, list[kind])  # type: ignore[valid-type]
         if not all(outcomes.values()):
             raise AttemptFailed
@@ -93,7 +99,7 @@ class Attempt:
             raise failures.stopped("a pipeline", self.runner.stopped)
         if membership.ended:
             raise failures.ended("a pipeline", membership.ended)
-        if any(
+        if self.called_off() or any(
             member not in membership.view.members or member in membership.leavers for member in self.members
         ):
             raise MemberLost
@@ -132,11 +138,11 @@ class Attempts:
         self._peers, self._steps = peers, steps
         self.closed = False
 
-    def run(self, body: Callable[[Attempt], T]) -> T | None:
+    def run(self, body: Callable[[Attempt], T], out_of_memory: Callable[[], None]) -> T | None:
         """None if the attempt failed, or this member was evicted in it."""
         if (step := next(self._steps, None)) is None:
             raise ValueError("This pipeline is closed, or an error has ended it.")
-        attempt = Attempt(self._peers)
+        attempt = Attempt(self._peers, out_of_memory)
         with step:
             try:
                 return body(attempt)

@@ -248,6 +248,8 @@ class Director:
             saved = ""
         else:
             saved = f" Step {step} is saved." if step and self._replication.durable else ""
+        if not attempt.runner.membership.terms.elastic:
+            raise Unanimous(RingletError(shortage + saved))
         if out_of_patience:
             raise Unanimous(RingletError(f"{shortage} No machine has joined in {limit:g} s.{saved}"))
         if self._host.now() >= self._next_report:

@@ -19,6 +19,8 @@ from ringlet.torch._stage.units import bytes_of
 
 # Messages that may be on their way before `send` waits.
 WINDOW = 32
+# The label of the message by which a member that is out of memory ends the others' waits.
+_ALARM = ("alarm",)
 
 
 class Channel:
@@ -36,12 +38,19 @@ class Channel:
         self._expected: dict[int, Receive] = {}
 
     def __enter__(self) -> "Channel":
+        if len(self._attempt.members) > 1:
+            alarm = self._expected[self._tag(_ALARM)] = Receive(BOX, self._tag(_ALARM), None)
+            self._mailbox.post(alarm)
+            self._attempt.called_off = lambda: alarm.message is not None
         return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         try:
             if error is None:
                 self.flush()
+            elif isinstance(error, MemoryError):
+                for member in set(self._attempt.members) - {self._attempt.me}:
+                    self._mailbox.post(Send(BOX, self._tag(_ALARM), member, 0, "", [], 0))
         finally:
             self._sender.shutdown(cancel_futures=True)
             sent = [each.result() for each in self._sending if not (each.cancelled() or each.exception())]

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import hashlib
 import mmap
+import re
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -21,7 +23,17 @@ Source = Callable[[], torch.Tensor]
 
 # Of the free memory, this share is planned with when the user sets no limit.
 HEADROOM = 0.9
+# Over this share of a limit, the allocators give back what they keep.
+_NEARLY = 0.9
+# How the allocators of the CPU, CUDA, MPS, cuBLAS, cuDNN and C++ fail. All of them raise `RuntimeError`.
+_NO_MEMORY = re.compile("t allocate memory|out of memory|Invalid buffer size|ALLOC_FAILED|bad_alloc")
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def every(given: str | None) -> list[str]:
+    """Those of a list with commas, or else all cards. A card is tried by the process that is to use it."""
+    cards = [f"cuda:{number}" for number in range(torch.cuda.device_count() * torch.cuda.is_available())]
+    return given.split(",") if given else cards or [str(choose(None))]
 
 
 def choose(device: torch.device | str | None) -> torch.device:
@@ -82,13 +94,9 @@ def to_host(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 def staged(read: Source, like: torch.Tensor, device: torch.device) -> Source:
     """Gives it in the type of `like`. For a card it stays in pinned memory, while the host has plenty."""
-
-    def converted() -> torch.Tensor:
-        return read().to(like.dtype).contiguous()
-
     if device.type != "cuda" or free_on_host() - 2 * like.nbytes < psutil.virtual_memory().total / 3:
-        return converted
-    pinned = converted().pin_memory()
+        return lambda: read().to(like.dtype).contiguous()
+    pinned = read().to(like.dtype).contiguous().pin_memory()
     return lambda: pinned
 
 
@@ -120,7 +128,27 @@ def used(device: torch.device) -> int:
     """Bytes that this process holds: on the card for CUDA, and otherwise in main memory."""
     if device.type == "cuda":
         return torch.cuda.memory_reserved(device)
-    return psutil.Process().memory_info().rss
+    cached = torch.mps.driver_allocated_memory() if device.type == "mps" else 0
+    return psutil.Process().memory_info().rss + cached
+
+
+def keep_within(limit: int | None, device: torch.device) -> None:
+    """A system that promises more memory than it has would not refuse any, but end the process."""
+    if limit and used(device) > _NEARLY * limit:
+        release(device)
+        if used(device) > limit:
+            raise MemoryError
+
+
+@contextlib.contextmanager
+def allocating() -> Iterator[None]:
+    """Any device's failure to allocate becomes a `MemoryError`."""
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        if _NO_MEMORY.search(str(error)):
+            raise MemoryError from None
+        raise
 
 
 def usable(device: torch.device) -> int:
@@ -133,9 +161,19 @@ def usable(device: torch.device) -> int:
 
 def free_on_host() -> int:
     free: int = psutil.virtual_memory().available
+    if psutil.MACOS:  # It also gives up its active cache of files, which psutil counts as taken.
+        text = subprocess.run(["/usr/bin/vm_stat"], capture_output=True, text=True, check=False).stdout
+        pages = re.findall(r"^(?:Pages free|Pages purgeable|File-backed pages): +(\d+)", text, re.MULTILINE)
+        free = max(free, sum(map(int, pages)) * mmap.PAGESIZE)
     with contextlib.suppress(OSError, ValueError):  # A container without a limit has "max" here.
         free = min(free, int(_CGROUP_LIMIT.read_text()) - psutil.Process().memory_info().rss)
     return free
+
+
+def in_memory(folder: Path) -> bool:
+    """Whether its files take main memory, as those in /tmp do on many Linux systems."""
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((kinds[each] for each in (folder, *folder.parents) if each in kinds), "") == "tmpfs"
 
 
 def release(device: torch.device) -> None:

@@ -5,7 +5,6 @@ it comes from while there is room, and the process holds its pages only as long 
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -72,9 +71,3 @@ class Frozen:
             self._fetches[each] = thread.submit(devices.fetcher(self._device), sources)
             thread.shutdown(wait=False)
         return self._fetches[unit].result()
-
-
-def placeholder(slot: Slot, device: torch.device) -> Tensor:
-    """For a streamed tensor. It takes no memory, and code that reads it by mistake gives no finite loss."""
-    value = torch.tensor(math.nan if slot.meta.is_floating_point() else 0, dtype=slot.meta.dtype)
-    return value.to(device).expand(slot.meta.shape)

@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from ringlet.torch._stage import devices
-from ringlet.torch._stage.frozen import BACKWARD, FORWARD, Frozen, placeholder
+from ringlet.torch._stage.frozen import BACKWARD, FORWARD, Frozen
 from ringlet.torch._stage.units import MicroBatch, Pass, Unit
 from ringlet.torch._stage.weights import Weights
 
@@ -24,6 +24,8 @@ class Model(ABC):
     weights: Weights | None
     #: The first and the last unit share a tensor, so one machine holds both.
     tied: bool = False
+    #: The bytes that the user lets this process hold.
+    limit: int | None = None
     #: The type of the layers' inputs here, if it depends on the machine.
     activations: torch.dtype | None = None
     #: What must be equal wherever the trained tensors are used, in words.
@@ -87,7 +89,10 @@ class Model(ABC):
         for name, slot in self.units[unit].slots.items():
             if slot.streams:
                 slot.source = partial(self.initial, name, mapped=True) if wanted else None
-                slot.fill(placeholder(slot, self.device))
+                # It takes no memory, and code that reads it by mistake gives no finite loss.
+                slot.fill(
+                    torch.tensor(torch.nan, device=self.device).to(slot.meta.dtype).expand_as(slot.meta)
+                )
             if slot.source and slot.working:
                 slot.source = devices.staged(slot.source, slot.meta, self.device)
 
@@ -133,6 +138,10 @@ class Model(ABC):
     def run_unit(self, unit: int, how: Pass, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a unit so that its random numbers do not depend on which machine holds it."""
 
+        def check(*_: object) -> None:
+            how.check()
+            devices.keep_within(self.limit, self.device)
+
         def seeded(*args: Any) -> Any:
             if recompute and self.device.type == "cpu":
                 devices.trim_heap()  # The inputs that are kept would pin the freed activations between them.
@@ -143,9 +152,9 @@ class Model(ABC):
         slots, directions = self.units[unit].slots.values(), iter([FORWARD])
         # A second run would count the micro-batch twice in the running statistics.
         recompute = unit < how.recompute and not any(slot.statistic for slot in slots)
-        how.check()
+        check()
         if args[0].requires_grad:
-            args[0].register_hook(lambda gradient: how.check())
+            args[0].register_hook(check)
         if recompute:
             return torch.utils.checkpoint.checkpoint(
                 seeded, *args, use_reentrant=False, preserve_rng_state=False

@@ -1,6 +1,5 @@
 """What one unit costs on this machine, measured by running it."""
 
-import math
 from collections.abc import Callable, Collection, Iterable
 
 import torch
@@ -10,6 +9,7 @@ from ringlet._pipeline.planning.estimate import Cost
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.model import Model
 from ringlet.torch._stage.units import Slot
+from ringlet.torch._stage.weights import StoredWeights
 
 # A unit is run again until this has passed. The median leaves out what disturbs only some of the runs.
 TIMING_SECONDS = 0.8
@@ -32,15 +32,14 @@ def complete(cost: Cost, output: int, slots: Collection[Slot], converted: bool) 
 
 def streaming_speed(model: Model, limit: int) -> float:
     """The bytes a second at which frozen weights come in: from host memory, or else from the disk."""
-    nbytes, device = sum(unit.streamable_bytes for unit in model.units), model.device
-    if not (nbytes and model.weights):
+    nbytes, device, weights = sum(unit.streamable_bytes for unit in model.units), model.device, model.weights
+    if not (nbytes and isinstance(weights, StoredWeights)):
         return 0.0
     sample = torch.ones(min(nbytes, TIMED_BYTES), dtype=torch.uint8)
-    seconds, _ = timed(lambda: sample.to(device, copy=True), device, 0.0)
-    cached = nbytes - limit * (device.type == "cuda") < devices.HEADROOM * devices.free_on_host()
-    return min(
-        len(sample) / seconds, math.inf if cached else model.weights.disk_speed() or ASSUMED_DISK_SPEED
-    )
+    bus = len(sample) / timed(lambda: sample.to(device, copy=True), device, 0.0)[0]
+    if nbytes - limit * (device.type == "cuda") < devices.HEADROOM * devices.free_on_host():
+        return bus
+    return min(bus, weights.store.speed(weights.tensors.values(), TIMED_BYTES) or ASSUMED_DISK_SPEED)
 
 
 def kept_at(

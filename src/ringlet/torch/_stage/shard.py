@@ -68,6 +68,7 @@ class TorchShard:
             names += [*sorted(frozen), *(unit.changing if initial else ())]
         self._model.fetch(names)
 
+    @devices.allocating()
     def load_frozen(self, units: Iterable[int], streamed: Collection[int]) -> None:
         model, due = self._model, [unit for unit in units if self._frozen.get(unit) != (unit in streamed)]
         for unit in due:
@@ -80,6 +81,7 @@ class TorchShard:
             model.load(unit, held - model.units[unit].changing.keys(), model.initial)
             self._frozen[unit] = unit in streamed
 
+    @devices.allocating()
     def load_state(self, unit: int, file: Path | None) -> None:
         with reading_state(file) if file else contextlib.nullcontext() as read:
             self._load_state(unit, read)

@@ -15,6 +15,7 @@ from ringlet._pipeline.progress import Version
 from ringlet._pipeline.running.attempts import Attempt, MemberLost
 from ringlet._pipeline.stage import Part
 from ringlet._recipe import Recipe
+from ringlet.torch._stage import devices
 from ringlet.torch._stage.channel import Channel
 from ringlet.torch._stage.feed import Feed, digest_of_all
 from ringlet.torch._stage.gradient_sum import GradientSum
@@ -136,7 +137,7 @@ class TorchStage:
             for member in members[:-1]:
                 channel.send(token, member, "token")
 
-        with model.running(training=False), Channel(attempt, self.mailbox) as channel:
+        with model.running(training=False), Channel(attempt, self.mailbox) as channel, devices.allocating():
             while len(tokens) < min(len(prompt) + most, model.longest or math.inf):
                 batch = model.continuation(tokens, batch)
                 Schedule(model, channel, stages, members.index(attempt.me), [((0,), batch)]).run(finish)
@@ -196,7 +197,11 @@ class TorchStage:
             losses.append(self.objective(model, hidden, batch, how, 1 / count if training else None))
 
         form = self.sharing.method if training else None
-        with model.running(training=training), Channel(attempt, self.mailbox, form) as channel:
+        with (
+            model.running(training=training),
+            Channel(attempt, self.mailbox, form) as channel,
+            devices.allocating(),
+        ):
             if training and isinstance(model, LanguageModel) and work.batches:
                 model.compiler.graphs = len(stages) == 1 and not (
                     stage.recompute or stage.streamed or model.in_4_bits

@@ -35,19 +35,12 @@ class Weights(ABC):
     def read(self, name: str, *, mapped: bool = False) -> torch.Tensor:
         """On the CPU, in memory of its own unless it may be `mapped` from a file."""
 
-    def disk_speed(self) -> float | None:
-        """In bytes a second, if any of the tensors are here to measure it by."""
-        return None
-
 
 class StoredWeights(Weights):
     def __init__(self, config: dict[str, Any], tensors: Sequence[Tensor], store: Store, digest: str) -> None:
         super().__init__(config, {tensor.name: tensor.shape for tensor in tensors}, digest)
         self.store, self.tensors = store, {tensor.name: tensor for tensor in tensors}
         self.dtype = getattr(torch, stored_dtype(tensors))
-
-    def disk_speed(self) -> float | None:
-        return self.store.speed(self.tensors.values())
 
     def read(self, name: str, *, mapped: bool = False) -> torch.Tensor:
         tensor = self.tensors[name]

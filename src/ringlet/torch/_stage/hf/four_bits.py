@@ -76,9 +76,7 @@ class Packing:
         parts.append(torch.tensor(state.get("nested_offset", 0.0), dtype=torch.float32))
         found = state.get("shape"), state.get("blocksize"), [part.nbytes for part in parts]
         if found != (list(self.shape), BLOCK, list(self.sizes.values())):
-            raise RingletError(
-                f"{printable(self.name)} is not {list(self.shape)} in blocks of {BLOCK} values."
-            )
+            raise RingletError(f"{printable(self.name)} is not {list(self.shape)} in blocks of {BLOCK}.")
         for place, part in zip(self._parts(row), parts, strict=True):
             place.numpy()[:] = bytes_of(part)
         return row
@@ -86,11 +84,8 @@ class Packing:
     def decode(self, row: Tensor, dtype: torch.dtype) -> Tensor:
         (codes, scales, *nested), functional = self._parts(row), library()
         if self.nested:
-            scales_of_scales, levels, offset = (part.view(torch.float32) for part in nested)
-            scales = functional.dequantize_blockwise(
-                scales, None, scales_of_scales, levels, None, NESTED_BLOCK
-            )
-            scales += offset
+            outer, levels, offset = (part.view(torch.float32) for part in nested)
+            scales = functional.dequantize_blockwise(scales, None, outer, levels, None, NESTED_BLOCK) + offset
         state = functional.QuantState(scales.view(torch.float32), self.shape, None, BLOCK, self.kind, dtype)
         weight: Tensor = functional.dequantize_4bit(codes[:, None], state)
         return weight.T if self.transposed else weight

@@ -78,10 +78,7 @@ class Table:
 
     def gradient(self, of_logits: Tensor) -> Tensor:
         """That of the rows. The slices' parts are added up in float32."""
-        parts = (
-            product(*pair)
-            for pair in zip(torch.split(of_logits, self._words, -1), self.slices(), strict=True)
-        )
+        parts = map(product, torch.split(of_logits, self._words, -1), self.slices())
         return functools.reduce(lambda total, part: total.float() + part, parts).to(of_logits.dtype)
 
     def slices(self) -> Iterator[Tensor]:

@@ -200,17 +200,15 @@ class LanguageModel(Model):
         return self.run(range(last, last + 1), rows.unsqueeze(1), batch, how, until_head).squeeze(1)
 
     def _table(self) -> head.Table:
-        return head.Table(self.head.weight, self.head.bias, self.multiplied, self._source_of(self.head))
-
-    def _source_of(self, table: nn.Module) -> devices.Source | None:
-        return slot.source if (slot := self._tables.get(table)) else None
+        source = slot.source if (slot := self._tables.get(self.head)) else None
+        return head.Table(self.head.weight, self.head.bias, self.multiplied, source)
 
     def _embed(self, module: nn.Embedding, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
         """A streamed table's own code runs on the rows that are used."""
-        if not (source := self._source_of(module)):
+        if not ((slot := self._tables.get(module)) and slot.source):
             return forward(ids)
         (used, places), whole = torch.unique(ids, return_inverse=True), (module.weight, module.padding_idx)
-        rows = head.rows_of(source, used.cpu()).to(self.device, module.weight.dtype)
+        rows = head.rows_of(slot.source, used.cpu()).to(self.device, module.weight.dtype)
         module.weight, module.padding_idx = nn.Parameter(rows, requires_grad=False), None
         try:
             return forward(places)
@@ -236,9 +234,8 @@ class LanguageModel(Model):
 
     def _keep_packed(self, recipe: Recipe) -> bool:
         """In a dry run the files are not quantised yet."""
-        packings = self._names.packings | (
-            self._names.packable(self.layout.layers) if recipe.quantize else {}
-        )
+        names = self._names
+        packings = names.packings or (names.packable(self.layout.layers) if recipe.quantize else {})
         for name, slot in (item for unit in self.units for item in unit.slots.items() if item[0] in packings):
             if not slot.working:
                 raise ValueError(f"{name} is in 4 bits, which only the frozen layers under LoRA can be.")

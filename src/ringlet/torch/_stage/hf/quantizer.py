@@ -26,20 +26,15 @@ def quantized(weights: StoredWeights, digest: str, say: Callable[[str], object])
     """`digest` names the folder. An interrupted call loses only the tensor in hand."""
     model = architecture.build(configure(weights.config), torch.float32, empty=True)
     packings = StoredNames(model, weights).packable(architecture.layers_of(model)).values()
-    tensors, folder, digests, next_report = (
-        dict(weights.tensors),
-        folder_of(digest),
-        weights.store.digests,
-        0.0,
-    )
+    tensors, folder, digests, due = dict(weights.tensors), folder_of(digest), weights.store.digests, 0.0
     for number, packing in enumerate(packings):
         note, parts = folder / f"{hashlib.sha256(packing.name.encode()).hexdigest()[:16]}.nf4", []
         with contextlib.suppress(OSError, msgspec.DecodeError):
             parts = msgspec.msgpack.decode(note.read_bytes(), type=list[Tensor])
         store = Store(parts, {}, digests, folder)
         if not (parts and all(map(store.holds, parts))):
-            if time.monotonic() >= next_report:
-                next_report = time.monotonic() + REPORT_EVERY
+            if time.monotonic() >= due:
+                due = time.monotonic() + REPORT_EVERY
                 say(f"Quantising the layers, to keep in {folder}: {number / len(packings):.0%}...")
             parts = []
             for name, value in packing.quantize(weights.read(packing.name)).items():

@@ -49,12 +49,9 @@ class StoredNames:
         for name, ((stored, pattern), *_) in self._parts.items():
             if kinds := [kind for kind in ("nf4", "fp4") if stored + STATE + kind in weights.shapes]:
                 if pattern:
-                    raise ValueError(
-                        "The model's experts or other fused tensors are in 4 bits. Give it in 16."
-                    )
-                self.packings[name] = self._packing(
-                    name, kinds[0], f"{stored}.nested_absmax" in weights.shapes
-                )
+                    raise ValueError("The model's experts are in 4 bits. Give a copy of it in 16 bits.")
+                nested = f"{stored}.nested_absmax" in weights.shapes
+                self.packings[name] = self._packing(name, kinds[0], nested)
                 self._shapes[name] = tensors[name].shape
                 continue
             for made, tensor in self._convert(name, self._meta).items():
@@ -128,10 +125,8 @@ class StoredNames:
 
     def _packing(self, name: str, kind: str = "nf4", nested: bool = True) -> Packing:
         module = self._model.get_submodule(name.rpartition(".")[0])
-        shape, transposed = tuple(module.weight.shape), type(module).__name__ == "Conv1D"
-        return Packing(
-            self._parts[name][0][0], shape[::-1] if transposed else shape, transposed, kind, nested
-        )
+        stored, weight, transposed = self._parts[name][0][0], module.weight, type(module).__name__ == "Conv1D"
+        return Packing(stored, (weight.T if transposed else weight).shape, transposed, kind, nested)
 
     def _alias(self, name: str) -> str:
         return name if name in self._shapes else self._aliases[name]
