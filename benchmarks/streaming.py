@@ -4,6 +4,7 @@
     python -m benchmarks.streaming fit qwen3-8b 4.5 4.5 --quantize nf4
     python -m benchmarks.streaming streamed
     python -m benchmarks.streaming plans
+    python -m benchmarks.streaming quality
     python -m benchmarks.streaming paper
 
 Models have published shapes and random bfloat16 weights, and are trained with rank-16 LoRA. Sizes are in GB.
@@ -26,6 +27,7 @@ import click
 from benchmarks import harness, shapes
 from benchmarks.harness import print_table
 from lab import Lab, report, results
+from lab.models import fetch
 
 PATIENCE = 1800
 
@@ -187,6 +189,41 @@ def plans(homes, kept, **job):
                 first, _ = results(start(limits, rate, own, split=split, **job), PATIENCE)
                 runs.append((f"{name}: {split} -> {first['split']}", first))
     show("The first host of each run", runs)
+
+
+def validation_losses(folder, steps):
+    import torch
+    from transformers import AutoTokenizer
+
+    import ringlet.torch
+    from examples.gpt import read_text
+
+    text = " ".join(read_text()[:400_000].decode().split())
+    windows = torch.tensor(AutoTokenizer.from_pretrained(folder)(text).input_ids).unfold(0, 64, 64)
+    order, rows = torch.randperm(len(windows), generator=torch.Generator().manual_seed(1)), []
+    examples = [{"input_ids": window[None]} for window in windows[order]]
+    for quantize in None, "nf4":
+        data = lambda index: examples[32 + 4 * index :][:4], examples[:32]
+        with (
+            ringlet.join(size=1) as group,
+            ringlet.torch.Pipeline(
+                group, folder, *data, lora_rank=16, lr=1e-3, quantize=quantize
+            ) as pipeline,
+        ):
+            before, _ = pipeline.evaluate(), list(pipeline.train(steps))
+            rows.append([quantize or "bfloat16", f"{before:.4f}", f"{pipeline.evaluate():.4f}"])
+    return rows
+
+
+@main.command()
+@click.option("--steps", type=click.IntRange(min=1), default=20, show_default=True)
+def quality(steps):
+    """SmolLM2-135M's validation loss on the Bible, in 16 and in 4 bits."""
+    folder = fetch("HuggingFaceTB/SmolLM2-135M")
+    harness.enter_private_network()
+    with Lab() as lab:
+        rows = lab.host().start(validation_losses, str(folder), steps).result(PATIENCE)
+    print_table(f"{steps} steps of 4 x 64 tokens", ["Layers", "Before", "After"], rows)
 
 
 def on_paper(shape, cards, in_4_bits):
