@@ -62,7 +62,7 @@ def member(folder, size, gigabytes, steps, examples, tokens, slowdown=1, cold=Fa
     if cold:
         Store.read = evicting
     settings |= {"lora_rank": 16, "memory": gigabytes and int(gigabytes * 1e9)}
-    plans, reports = [], []
+    plans, reports, busy = [], [], []
     with (
         ringlet.join(size=size, elastic=size > 1, timeout=PATIENCE) as group,
         ringlet.torch.Pipeline(group, folder, batches, on_plan=plans.append, **settings) as pipeline,
@@ -70,6 +70,7 @@ def member(folder, size, gigabytes, steps, examples, tokens, slowdown=1, cold=Fa
         me = group.members[group.rank].id
         for step in pipeline.train(steps):
             reports.append(step)
+            busy.append(time.process_time())
             report("step", step.step)
         stage, plan = pipeline.plan.stage_of(me), pipeline.plan
         return {
@@ -80,6 +81,7 @@ def member(folder, size, gigabytes, steps, examples, tokens, slowdown=1, cold=Fa
             "peak": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9,
             "predicted": plan.seconds,
             "seconds": statistics.median(step.seconds for step in reports[-2:]),
+            "busy": (busy[-1] - busy[0]) / max(len(busy) - 1, 1),
             "results": [value for step in reports for value in (step.loss, step.grad_norm)],
         }
 
@@ -106,11 +108,20 @@ def show(title, runs):
     rows = [
         [
             *(name, each["holds"], each["capacity"], f"{each['plan']:.2f}", f"{each['peak']:.2f}"),
-            *(f"{each['predicted']:.1f}", f"{each['seconds']:.1f}"),
+            *(f"{each['predicted']:.1f}", f"{each['seconds']:.1f}", f"{each['busy']:.1f}"),
         ]
         for name, each in runs
     ]
-    columns = ["Run", "Holds", "Micro-batch", "Plan (GB)", "Peak (GB)", "Predicted (s)", "Step (s)"]
+    columns = [
+        "Run",
+        "Holds",
+        "Micro-batch",
+        "Plan (GB)",
+        "Peak (GB)",
+        "Predicted (s)",
+        "Step (s)",
+        "CPU (s)",
+    ]
     print_table(f"{title}; {harness.machine()}", columns, rows)
 
 
@@ -179,7 +190,7 @@ HOMES = {
 )
 def plans(homes, kept, **job):
     """The planner's choice, each split that can be forced, and the first host alone. A core for each host."""
-    os.environ["OMP_NUM_THREADS"], runs = "1", []
+    runs = []
     with model_and_lab("tinyllama", kept, num_hidden_layers=4) as start:
         for name in (list(HOMES)[number] for number in homes or range(len(HOMES))):
             slowdowns, limits, rate = HOMES[name]
