@@ -1,7 +1,9 @@
 """With only the README's commands, each way of stopping ends with the unbroken run's adapter on the desk."""
 
 import json
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -114,3 +116,13 @@ def test_a_helper_that_stays_takes_three_jobs_and_drops_one_that_was_given_up(ho
         assert desk.wait() == 0 and {event["members"] for event in desk.events("step")} == {2}
     unbroken(tmp_path / "whole")
     assert len(laptop.until(lambda: len(laptop.events("done")) == 2, "two results").events("done")) == 2
+
+
+def test_a_helper_is_sent_the_layers_in_4_bits(home, job, tmp_path):
+    received = Path(home.laptop.home, "models")
+    shutil.rmtree(received, ignore_errors=True)
+    desk, laptop = start(home, [*job, "--steps", 2, "--quantize", "nf4", "--split", "data"], tmp_path)
+    assert (desk.wait(), laptop.wait()) == (0, 0)
+    assert "4-bit layers" in laptop.said and "Quantising" not in laptop.said
+    sizes = {file.stat().st_size for file in received.glob("*/*")}
+    assert 32 * 64 // 2 in sizes and 32 * 64 * 4 not in sizes  # The largest matrices of a layer.

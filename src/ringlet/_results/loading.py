@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import peft
 import torch
 import transformers
 
@@ -14,6 +13,7 @@ from ringlet._models.origin import Origin
 from ringlet._recipe import Resources
 from ringlet._results.result import Result
 from ringlet.torch._stage import devices
+from ringlet.torch._stage.hf import four_bits
 
 log = logging.getLogger("ringlet")
 
@@ -25,6 +25,9 @@ _MARGIN = 1.1
 def load(result: Result, resources: Resources, compare: bool) -> dict[str, Callable[[], Any]]:
     """By name, a function that gives that model. An adapter shares the weights of its base, so the model is
     good only until the next call of either."""
+    four_bits.library()  # Before peft imports it.
+    import peft
+
     device = devices.choose(resources.device)
     origins = [result.weights, result.base] if result.full and compare else [result.weights]
     dtype = _fitting(result, origins, (resources.memory or devices.usable(device)) - devices.used(device))
