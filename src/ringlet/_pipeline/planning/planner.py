@@ -18,7 +18,7 @@ from ringlet._pipeline.planning.splits import Links, Splits
 from ringlet._text import printable
 from ringlet._wording import setting
 
-# Estimates are rough. Data parallelism is preferred within this factor, as a loss costs it nothing.
+# Estimates are rough. By this factor data parallelism must beat one machine, and a pipeline must beat that.
 TOLERANCE = 1.03
 # A pipeline that was asked for uses more machines within this factor and these seconds.
 ASKED_TOLERANCE, ASKED_TOLERANCE_SECONDS = 1.08, 0.25
@@ -90,12 +90,12 @@ class Planner:
         gradients = size_in_words(sum(unit.trained_bytes for unit in self._work.units))
         link = f"{gradients} of gradients at {self._splits[0].slowest_link() / 1e6:,.0f} Mbit/s"
         candidates = {
-            f"in data parallelism, with {link}": [self._data_parallel(able)] if len(able) > 1 else [],
             "on one machine": [self._data_parallel([member]) for member in self._members if member in able],
+            f"in data parallelism, with {link}": [self._data_parallel(able)] if len(able) > 1 else [],
             "in a pipeline": [plan for plan in self._pipelines if len(plan.working) > 1],
         }
         ways = {words: min(plans, key=_weighed) for words, plans in candidates.items() if plans}
-        plan = ways[min(ways, key=lambda words: ways[words].seconds / TOLERANCE ** (link in words))]
+        _, plan = min(enumerate(ways.values()), key=lambda each: each[1].seconds * TOLERANCE ** each[0])
         others = " and ".join(f"{way.seconds:.2g} s {words}" for words, way in ways.items() if way != plan)
         whys = [f"a step takes about {plan.seconds:.2g} s, against {others}"] * bool(others)
         for stage in short[:1]:

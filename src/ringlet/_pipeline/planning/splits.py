@@ -48,7 +48,7 @@ class Splits:
     def data_parallel(self, members: Collection[str]) -> Plan:
         machines = [machine for machine in self._machines if machine.member in members]
         stages = [self._stage(machine, 0, self._end, 0, 1) for machine in machines]
-        return self._plan("data", machines, stages, self._data_seconds([stage.seconds for stage in stages]))
+        return self._plan("data", machines, stages, self._data_seconds(machines))
 
     def pipelines(self) -> Iterator[Plan]:
         """The fastest that fits, for each order of the machines that has one."""
@@ -72,8 +72,7 @@ class Splits:
         machines = {machine.member: machine for machine in self._machines}
         order = [machines[stage.member] for stage in plan.working]
         if plan.split == "data" or len(order) == 1:
-            seconds = [self._at(machine, 0, 1).seconds[0, -1] for machine in order]
-            return self._data_seconds(seconds, [stage.seconds for stage in plan.working])
+            return self._data_seconds(order, [stage.seconds for stage in plan.working])
         return self._seconds(order, [stage.start for stage in plan.working] + [self._end])
 
     def slowest_link(self) -> float:
@@ -84,14 +83,18 @@ class Splits:
         tokens = self._work.tokens.count if self._work.tokens and seconds else 0
         return Plan(split, "", (*stages, *spares), seconds, self._work.micro_batches, self.capacity, tokens)
 
-    def _data_seconds(self, seconds: Sequence[float], believed: Sequence[float] = ()) -> float:
+    def _data_seconds(self, machines: Sequence[Machine], believed: Sequence[float] = ()) -> float:
         """`believed` are the seconds that the micro-batches are dealt by, if those are not the true ones."""
+        seconds = [self._at(machine, 0, 1).seconds[0, -1] for machine in machines]
         pieces = self._work.tokens.examples if self._work.tokens else self._work.micro_batches
         takers, size = estimate.deal([1] * pieces, believed or seconds), self._work.micro_batches / pieces
         count, gradients = len(seconds), sum(unit.trained_bytes for unit in self._work.units)
         summing = 2 * (count - 1) / count * 8 * gradients / self.slowest_link()
         summing *= self._work.share_sent(32)
-        computing = max(takers.count(place) * size * each for place, each in enumerate(seconds))
+        # A part of a micro-batch streams as much as a whole one.
+        shares = np.round(size * np.bincount(takers, minlength=count), 6)
+        waits = [self._at(machine, 0, 1).streaming_seconds[0, -1] for machine in machines]
+        computing = max(shares * seconds + (np.ceil(shares) - shares) * waits)
         summing = max(summing - estimate.BESIDE_GRADIENTS * min(computing, *seconds), summing / 16)
         if self._work.compression == "auto":
             summing = min(summing, ROUNDS_COST * computing)

@@ -83,7 +83,7 @@ class TorchStage:
         total = sharing.gradient_sum(attempt, plan)
         try:
             work = self._pass(attempt, plan, step.batches, (self.recipe.seed, step.index), total)
-        except MemberLost:
+        except (MemberLost, MemoryError):
             total.finish()
             raise
         total.finish()
