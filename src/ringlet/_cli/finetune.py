@@ -19,8 +19,10 @@ from ringlet._cli.workload import parse_bytes
 from ringlet._extras import require
 from ringlet._finetune.reporter import Event, Reporter
 from ringlet._finetune.request import Request
+from ringlet._network.security.home import home
 from ringlet._recipe import OPTIONS, Resources, checked, flag, kind_of
 
+_COMPILED = "TORCHINDUCTOR_CACHE_DIR"
 _MODULES = ("torch", "transformers", "jinja2", "matplotlib")
 _TYPES = {IntType: int, FloatType: float}
 
@@ -125,6 +127,7 @@ def take_part(
 ) -> None:
     """A fault in the data is reported before the seconds that it takes to import torch."""
     check_installed()
+    compiled = os.environ.get(_COMPILED, str(home() / "compiled"))  # torch sets it to a temporary folder.
     from ringlet._finetune import data
 
     start = None
@@ -138,6 +141,7 @@ def take_part(
     if start and start[0].dry_run:
         return dry_run.dry_run(*start, resources, reporter)
     with workers(others, resources.memory, settings) as settings:
+        os.environ[_COMPILED] = compiled
         member.Member(start, output, resources, settings, reporter, stay).take_part()
 
 

@@ -29,7 +29,7 @@ def write_result(
 ) -> None:
     """Makes one call to `gather`, for the tensors after `steps`. One tensor is in memory at a time."""
     description, adapter = job.description, pipeline.adapter_config
-    dtype = "BF16" if adapter is None and description.recipe.dtype == "bfloat16" else "F32"
+    dtype = "F32" if adapter else {name: code for code, name in DTYPES.items()}[description.recipe.dtype]
     kinds = {name: (dtype, tuple(tensor.shape)) for name, tensor in pipeline.trained.items()}
     copied = {} if adapter else {name: weights.tensors[name] for name in pipeline.untrained}
     with output.writing(names.ADAPTER if adapter else names.MODEL) as file:
