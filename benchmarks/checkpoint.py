@@ -79,9 +79,13 @@ def _saves(state, directory, rounds):
     ]
 
 
+def _nbytes(state):
+    return sum(leaf.nbytes for leaf in state.capture().shared.leaves)
+
+
 def _loads(state, train, directory):
     train()  # Now every entry differs from the file's.
-    size, rows = state.snapshot().nbytes, []
+    size, rows = _nbytes(state), []
     for label in ("every entry differs", "nothing differs"):
         growth = _peak_growth(lambda: Checkpoints(directory).newest().load(state))
         rows.append([label, f"{growth / 2**20:.1f}", f"{1 + growth / size:.3f}"])
@@ -110,7 +114,7 @@ def _marks(label, state, train, directory, seconds):
 def main(mib, rounds, seconds):
     torch.set_num_threads(1)
     large, train = _training(1024, round(mib / 12), batch=8)
-    title = f"{large.snapshot().nbytes / 2**30:.2f} GiB of weights and Adam state; {harness.machine()}"
+    title = f"{_nbytes(large) / 2**30:.2f} GiB of weights and Adam state; {harness.machine()}"
     with tempfile.TemporaryDirectory() as directory:
         harness.print_table(title, ["", "seconds", "copies"], _saves(large, directory, rounds))
         header = ["load", "peak growth, MiB", "memory against the state"]

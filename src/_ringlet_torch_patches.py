@@ -26,7 +26,7 @@ BACKEND = {
     f"{_C10D}:monitored_barrier": "c10d.monitored_barrier",
     f"{_C10D}:_set_pg_timeout": "c10d.set_timeout",
     "torch.distributed.utils:_sync_params_and_buffers": "ddp.sync_module",
-    "torch.autograd.profiler:_disable_profiler": "profiler.stop",
+    "torch.autograd.profiler:_disable_profiler": "c10d.stop_profiler",
 }
 # Under `ringlet run --backend ringlet`.
 TAKEOVER = {

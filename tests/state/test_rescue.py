@@ -1,6 +1,7 @@
 """An interrupted run saves a whole step, or says why it cannot."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,14 +107,15 @@ def interrupted(kind, directory, parts_done):
         checkpoints.mark(state, Label(step, **RUN))
         for part in parts[: parts_done if step == 3 else None]:
             part()
-    step = checkpoints.rescue()
+    checkpoints.rescue()
+    step = checkpoints.newest().step
     checkpoints.close()
     (restarted, _), (straight, parts) = build(kind), build(kind)
     for part in parts * step:
         part()
     state, checkpoints = State(restarted), Checkpoints(directory)
     checkpoints.newest().load(state)
-    assert checkpoints.load_local(state, step, "machine-2", run="r") == step
+    checkpoints.load_local(state, step, "machine-2", run="r")
     assert contents(restarted) == contents(straight) and restarted["stream"].value == step
     return step
 
@@ -142,7 +144,8 @@ def test_sparse_writes_that_torch_does_not_count_are_not_taken_for_none(torch, d
     for step in range(4):
         checkpoints.mark(state, Label(step, **RUN))
         table.data[7] += 1
-    assert checkpoints.rescue() is None and not list(directory.iterdir())
+    checkpoints.rescue()
+    assert not list(directory.iterdir())
 
 
 def test_ctrl_c_in_the_middle_of_a_copy_keeps_the_step(directory, monkeypatch):
@@ -158,7 +161,9 @@ def test_ctrl_c_in_the_middle_of_a_copy_keeps_the_step(directory, monkeypatch):
     monkeypatch.setattr(Savepoint, "copy", half_a_copy)
     with pytest.raises(KeyboardInterrupt):
         checkpoints.mark(state, Label(2, **RUN))
-    assert checkpoints.rescue() == checkpoints.rescue() == 2
+    checkpoints.rescue()
+    checkpoints.rescue()
+    assert checkpoints.newest().step == 2
     assert checkpoints.newest().entries == state.snapshot().entries
 
 
@@ -167,7 +172,8 @@ def test_a_state_that_cannot_be_read_between_checkpoints_only_costs_the_rescue(d
     state, checkpoints = State(mapping), Checkpoints(directory)
     mapping["x"] = {1}
     checkpoints.mark(state, Label(5, **RUN))
-    assert checkpoints.rescue() is None and "state['x'] is of type set" in caplog.text
+    checkpoints.rescue()
+    assert checkpoints.newest() is None and "state['x'] is of type set" in caplog.text
 
 
 @pytest.mark.parametrize(("size", "cost"), [(1, 1e-3), (20_000, 0.5)])
@@ -175,6 +181,8 @@ def test_savepoints_keep_to_their_share_of_the_time(monkeypatch, size, cost):
     """On a clock that only steps and savepoints move."""
     monkeypatch.setattr(savepoints, "ALLOWANCE", 0.1)
     now, taken = 0.0, []
+    clock = SimpleNamespace(perf_counter=lambda: now, thread_time=lambda: now)
+    monkeypatch.setattr(savepoints, "time", clock)
 
     class Slow(State):
         def savepoint(self):
@@ -183,7 +191,7 @@ def test_savepoints_keep_to_their_share_of_the_time(monkeypatch, size, cost):
             taken.append(now)
             return super().savepoint()
 
-    state, kept = Slow({"w": np.zeros(size)}), savepoints.Savepoints(lambda: now, lambda: now)
+    state, kept = Slow({"w": np.zeros(size)}), savepoints.Savepoints()
     for step in range(20_000):
         if now >= kept.due:
             kept.take(state, Label(step), may_copy=True)

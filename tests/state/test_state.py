@@ -59,7 +59,7 @@ def test_a_snapshot_is_a_view_and_its_digest_can_be_streamed():
     weights = np.arange(4.0)
     snapshot = State({"w": weights, "b": np.ones(3, bool)}).snapshot()
     _, entry = snapshot.entries
-    assert np.shares_memory(snapshot.read(entry), weights) and snapshot.nbytes == 35
+    assert np.shares_memory(snapshot.read(entry), weights) and entry.nbytes == 32
     assert entry.digest == hashlib.sha256(b"float64[4]" + weights.tobytes()).digest()
 
 

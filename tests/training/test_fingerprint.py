@@ -30,7 +30,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "__main__", main)
         monkeypatch.setattr(sys, "argv", [program, *arguments.split()])
         module._script.cache_clear()
-        encoded = msgspec.msgpack.encode(fingerprint([], settings or {}, key))
+        encoded = msgspec.msgpack.encode(fingerprint([], settings or {}, key, {}))
         module._script.cache_clear()
         return msgspec.msgpack.decode(encoded, type=Fingerprint)
 
@@ -121,7 +121,7 @@ def of_data(dataset, **options):
 
     sampler = ringlet.Sampler(100, 4)
     ringlet.torch.DataLoader(dataset, sampler, **options)
-    return fingerprint([object(), sampler], {}, KEY)
+    return fingerprint([object(), sampler], {}, KEY, {})
 
 
 def test_data_is_compared_through_random_augmentation_which_it_does_not_disturb():

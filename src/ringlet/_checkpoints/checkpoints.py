@@ -98,18 +98,17 @@ class Checkpoints:
         self._marked = None
         self._savepoints.forget()
 
-    def rescue(self) -> int | None:
+    def rescue(self) -> None:
         """Save the last whole step, wherever in a step training stopped, and log what was kept or lost.
 
-        Returns the step that a restart would find here, if any. It may be called more than once.
+        It may be called more than once.
         """
         if os.getpid() != self._pid:  # A forked worker may collect the loop.
-            return None
+            return
         self.wait()
         if self._marked is not None:
             (state, step), self._marked = self._marked, None
             self._rescue(state, step)
-        return self._on_disk.step if self._on_disk else None
 
     def wait(self) -> None:
         """Until no write is going on."""
@@ -141,13 +140,14 @@ class Checkpoints:
 
     def load_local(
         self, state: State, step: int, owner: str, *, run: str | None = None, rank: int | None = None
-    ) -> int | None:
-        """Load this member's last `Local` values of `run` up to `step`, and return their step.
+    ) -> None:
+        """Load this member's last `Local` values of `run` up to `step`.
 
         `owner` begins with the machine's id, up to a hyphen. If they are older or absent, it warns.
         """
         self.wait()
-        return self._locals.load(state, step, owner, run, rank) if state.local_origin else None
+        if state.local_origin:
+            self._locals.load(state, step, owner, run, rank)
 
     def _note_loads(self, state: State) -> None:
         if state.loads != self._loads:

@@ -82,38 +82,22 @@ class LocalFiles:
             if at not in kept:
                 path.unlink(missing_ok=True)
 
-    def load(self, state: State, step: int, owner: str, run: str | None, rank: int | None) -> int | None:
-        loaded = self._load(state, step, owner, run, rank)
-        self._began, self._unmoved = step, Snapshot(state.capture().local).positions()
-        return loaded
-
-    def _load(self, state: State, step: int, owner: str, run: str | None, rank: int | None) -> int | None:
+    def load(self, state: State, step: int, owner: str, run: str | None, rank: int | None) -> None:
         slots = {
             slot: saved
             for slot, files in self._slots().items()
             if (saved := _last_sound(files, step, run)) is not None
         }
         saved = slots.get(self._slot) if self._slot else self._take_over(slots, state, step, owner, rank)
-        if saved is None:
-            if step:
-                log.warning(
-                    "%s has no Local values of this member for step %d, so they keep their first values.",
-                    shown(self._directory.parent),
-                    step,
-                )
-            return None
-        try:
-            state.load_local(saved.manifest, saved.entries, saved.read_into)
-        except MismatchError as error:
-            raise MismatchError(f"Cannot resume from {shown(saved.path)}. {error}") from None
-        if saved.step != step:
+        if saved:
+            _load(saved, state, step)
+        elif step:
             log.warning(
-                "This member's Local values are those of step %d, from %s. The group is at step %d.",
-                saved.step,
-                shown(saved.path),
+                "%s has no Local values of this member for step %d, so they keep their first values.",
+                shown(self._directory.parent),
                 step,
             )
-        return saved.step
+        self._began, self._unmoved = step, Snapshot(state.capture().local).positions()
 
     def release(self) -> None:
         if self._slot:
@@ -165,6 +149,20 @@ class LocalFiles:
         for match, path in matching(self._directory, _NAME):
             slots.setdefault(match[2], []).append((int(match[1]), path))
         return {slot: sorted(files, reverse=True) for slot, files in slots.items()}
+
+
+def _load(saved: Saved, state: State, step: int) -> None:
+    try:
+        state.load_local(saved.manifest, saved.entries, saved.read_into)
+    except MismatchError as error:
+        raise MismatchError(f"Cannot resume from {shown(saved.path)}. {error}") from None
+    if saved.step != step:
+        log.warning(
+            "This member's Local values are those of step %d, from %s. The group is at step %d.",
+            saved.step,
+            shown(saved.path),
+            step,
+        )
 
 
 def _last_sound(files: list[tuple[int, Path]], step: int, run: str | None) -> Saved | None:

@@ -7,7 +7,6 @@ forward pass, the backward pass or the gradients' exchange loses no whole step. 
 
 import math
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ringlet._arrays.adapter import Guard
@@ -61,26 +60,24 @@ class _Budget:
 class Savepoints:
     """Owns the savepoints and their memory. For the thread that trains.
 
-    Savepoints are charged by `work`, so that a machine that is busy with other things does not go without.
+    Savepoints are charged in CPU time, so that a machine that is busy with other things does not go without.
     """
 
-    def __init__(
-        self, clock: Callable[[], float] = time.perf_counter, work: Callable[[], float] = time.thread_time
-    ) -> None:
-        self._clock, self._work = clock, work
-        self._copies, self._lights = _Budget(COPY_SHARE, clock()), _Budget(LIGHT_SHARE, clock())
+    def __init__(self) -> None:
+        now = time.perf_counter()
+        self._copies, self._lights = _Budget(COPY_SHARE, now), _Budget(LIGHT_SHARE, now)
         self._memory = SpareMemory()
         self._copy: Kept | None = None
         self._light: Kept | None = None
         self._guards: dict[Keys, Guard] = {}
         self._copied_bytes = 0
         self._obstacle = "no copy of the state was due yet"
-        #: When, by the clock, `take` may next have something to do.
+        #: When, by `time.perf_counter`, `take` may next have something to do.
         self.due = 0.0
 
     def take(self, state: State, label: Label, *, may_copy: bool) -> None:
         """Keep what the budgets allow of `state`. Without `may_copy`, the last copy is still being read."""
-        start, worked, budget = self._clock(), self._work(), self._lights
+        start, worked, budget = time.perf_counter(), time.thread_time(), self._lights
         try:
             savepoint = state.savepoint()
             if (nbytes := savepoint.large_bytes) > self._copied_bytes:
@@ -94,7 +91,7 @@ class Savepoints:
                 self._watch(savepoint, label)
         except Exception as error:  # A state need only be fit to save when a checkpoint is due.
             self._obstacle = f"the state could not be read ({printable(str(error), 500)})"
-        budget.spend(self._work() - worked)
+        budget.spend(time.thread_time() - worked)
         copy_next = budget is self._copies or self._copies.due > start
         self.due = min(self._lights.due, self._copies.due) if copy_next else self._lights.due
 

@@ -131,8 +131,10 @@ class Launcher:
                 self._say(printable(result.reason, 1000))
             self._stop(commands)
             if self._stopped_by:
+                while None in (codes := commands.codes()):
+                    time.sleep(POLL)
                 # A command may take the signal as a request to save its work, and succeed.
-                return LaunchResult(next((_status(code) for code in self._final_codes(commands) if code), 0))
+                return LaunchResult(next((_status(code) for code in codes if code), 0))
         return result if result.status else self._await_others(world)
 
     def _start(self, commands: Commands, world: World) -> LaunchResult | None:
@@ -217,11 +219,6 @@ class Launcher:
             if not self._stopped_by:
                 self._take_signals(commands)
             time.sleep(POLL)
-
-    def _final_codes(self, commands: Commands) -> list[int | None]:
-        while None in (codes := commands.codes()):
-            time.sleep(POLL)
-        return codes
 
     def _await_others(self, world: World) -> LaunchResult:
         """Wait for the other machines, so as to exit with the job's status or take part in a restart."""

@@ -18,7 +18,6 @@ from ringlet._arrays.containers import MAX_DEPTH, children, is_custom_pytree, so
 from ringlet._arrays.frameworks import adapter_for, is_instance
 from ringlet._dtypes import Array, dtype_name
 from ringlet._participant import participant_of
-from ringlet._state.generators import generator
 from ringlet._state.local import Local
 from ringlet._state.manifest import (
     DTYPES,
@@ -35,7 +34,7 @@ from ringlet._state.manifest import (
     walk,
 )
 from ringlet._state.optimizers import TorchOptimizer, TorchScheduler
-from ringlet._state.stateful import MlxModule, MlxOptimizer, Stateful, TorchModule
+from ringlet._state.stateful import MlxModule, MlxOptimizer, Stateful, TorchModule, generator
 from ringlet._state.streams import DatasetsStream, DataStream, TorchdataLoader
 from ringlet._text import printable
 
@@ -313,3 +312,23 @@ def _refuse_surrogates(text: str, keys: Keys) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise refusal(keys, "is not valid Unicode. Keep it as bytes") from None
+
+
+def require_writable(tree: Tree) -> None:
+    for leaf in tree.leaves:
+        if leaf.adapter.mutable and leaf.inside is None:
+            try:
+                leaf.adapter.view(leaf.array, True)
+            except (TypeError, ValueError) as error:
+                raise refusal(leaf.keys, error) from None
+
+
+def require_in_place(capture: Capture) -> None:
+    """A state that is no dict can have nothing in it that is replaced, except inside lists and dicts."""
+    spared = {keys for keys, _ in capture.locals.values()}
+    holders: dict[Keys, bool] = {}
+    for keys, node in walk(capture.shared.root, into_objects=False):
+        holders[keys] = bool(keys) and (isinstance(node, list | dict) or holders[keys[:-1]])
+        immutable = is_scalar(node) or (isinstance(node, Leaf) and not node.adapter.mutable)
+        if (immutable or (node != () and is_flat(node))) and not holders[keys] and keys not in spared:
+            raise refusal(keys[:1], "is replaced when it is loaded, so state must be a dict")

@@ -40,7 +40,7 @@ class Restore:
         only_entries: bool = False,
     ) -> None:
         self.entry_of = {name: entry for entry in entries for name in entry.names}
-        self._contents = contents
+        self.contents = contents
         self._leaves = {leaf.name: leaf for leaf in tree.leaves}
         self._objects = {found.keys: found for found in tree.objects}
         self._spared = set(spared)
@@ -156,7 +156,7 @@ class Restore:
             leaf.adapter.view(leaf.array, True)
         except (TypeError, ValueError):
             return False
-        return len(self._contents.tied[leaf.identity]) == 1
+        return len(self.contents.tied[leaf.identity]) == 1
 
     def _overwrite(self, leaf: Leaf, entry: Entry) -> None:
         view = leaf.adapter.view(leaf.array, True)

@@ -58,10 +58,6 @@ class Snapshot:
             if isinstance(found.holder, DataStream)
         }
 
-    @property
-    def nbytes(self) -> int:
-        return sum(group[0].nbytes for group in self.groups.values())
-
     def digest(self) -> bytes:
         return hashlib.sha256(self.manifest + b"".join(entry.digest for entry in self.entries)).digest()
 

@@ -7,26 +7,15 @@ from typing import Any
 import msgspec
 
 from ringlet._errors import MismatchError
-from ringlet._state import summary as summaries
-from ringlet._state.capture import Capture, Leaf, Tree, refusal
+from ringlet._state.capture import Capture, Tree, require_in_place, require_writable
 from ringlet._state.compatibility import difference, facts, local_difference
 from ringlet._state.contents import Contents, Findings, Frozen
 from ringlet._state.finiteness import Finiteness
-from ringlet._state.manifest import (
-    Decoded,
-    Keys,
-    decode,
-    encode,
-    entry_name,
-    is_flat,
-    is_scalar,
-    notes_in,
-    walk,
-)
+from ringlet._state.manifest import Decoded, decode, encode, entry_name, notes_in, walk
 from ringlet._state.restore import Restore
 from ringlet._state.savepoint import Savepoint
 from ringlet._state.snapshot import ReadInto, Snapshot
-from ringlet._state.summary import Summary
+from ringlet._state.summary import Summary, summarise
 from ringlet._transfer.entry import Entry
 
 
@@ -43,9 +32,9 @@ class State:
         capture = self.capture()
         for tree in (capture.shared, capture.local):
             encode(tree.root)  # Refuses a state past the limits now, not when a newcomer comes.
-            _require_writable(tree)
+            require_writable(tree)
         if not isinstance(mapping, MutableMapping):
-            _require_in_place(capture)
+            require_in_place(capture)
         #: The objects with a `state_dict`, at any depth and in `Local`s too, as they were at the start.
         self.objects = [found.holder.owner for found in capture.objects]
         self._frozen = Frozen(capture.shared.leaves)
@@ -80,7 +69,7 @@ class State:
         capture = self.capture()
         self._frozen.scrub(capture.shared.leaves)
         contents = self._contents(capture)
-        return summaries.summarise(capture.shared, contents, self.non_finite_in(capture.shared, contents))
+        return summarise(capture.shared, contents, self.non_finite_in(capture.shared, contents))
 
     def non_finite(self) -> list[str]:
         """The shared names that hold NaN, or infinities where those are not normal."""
@@ -138,7 +127,7 @@ class State:
     def _contents(self, capture: Capture) -> Contents:
         return Contents(capture.shared.leaves, self._frozen.findings)
 
-    def _plan(self, manifest: bytes, entries: list[Entry]) -> tuple[Restore, Contents, dict[str, Any]]:
+    def _plan(self, manifest: bytes, entries: list[Entry]) -> tuple[Restore, dict[str, Any]]:
         root, positional = _decoded(manifest, entries)
         capture = Capture(self._mapping, positional=positional, stored=root)
         spared = {keys for keys, _ in capture.locals.values()}
@@ -148,26 +137,21 @@ class State:
                 reason = f"{entry_name(keys)} is Local here, and shared in the state to load"
         if reason:
             raise MismatchError(f"The state does not fit: {reason}. Build it in the same way everywhere.")
-        contents = self._contents(capture)
-        return Restore(capture.shared, contents, entries, spared=spared), contents, root
+        return Restore(capture.shared, self._contents(capture), entries, spared=spared), root
 
-    def _plan_frozen(self, entries: list[Entry]) -> tuple[Restore, Contents, dict[str, Any]]:
+    def _plan_frozen(self, entries: list[Entry]) -> tuple[Restore, dict[str, Any]]:
         capture = self.capture()
         kinds = {leaf.name: (str(leaf), leaf.nbytes) for leaf in capture.shared.leaves}
         entries = [e for e in entries if all(kinds.get(name) == (e.kind, e.nbytes) for name in e.names)]
-        contents = self._contents(capture)
         spared = [keys for keys, _ in capture.locals.values()]
-        restore = Restore(capture.shared, contents, entries, spared=spared, only_entries=True)
-        return restore, contents, capture.shared.root
+        restore = Restore(capture.shared, self._contents(capture), entries, spared=spared, only_entries=True)
+        return restore, capture.shared.root
 
-    def _run(self, restore: Restore, contents: Contents, root: dict[str, Any], read_into: ReadInto) -> None:
+    def _run(self, restore: Restore, root: dict[str, Any], read_into: ReadInto) -> None:
         self.loads += 1
-        frozen = {
-            leaf.name: contents.findings(leaf)
-            for group in contents.tied.values()
-            for leaf in group
-            if contents.is_frozen(leaf)
-        }
+        contents = restore.contents
+        leaves = (leaf for group in contents.tied.values() for leaf in group)
+        frozen = {leaf.name: contents.findings(leaf) for leaf in leaves if contents.is_frozen(leaf)}
         for name, value in restore.run(self._mapping, root, read_into):
             self._mapping[name] = value  # type: ignore[index]
         # Loading counts as a write, even where the values stay, so the frozen parameters get new guards.
@@ -196,23 +180,3 @@ def _decoded(manifest: bytes, entries: list[Entry]) -> Decoded:
             "The state's manifest is damaged: it does not list the same arrays as its entries."
         )
     return decoded
-
-
-def _require_writable(tree: Tree) -> None:
-    for leaf in tree.leaves:
-        if leaf.adapter.mutable and leaf.inside is None:
-            try:
-                leaf.adapter.view(leaf.array, True)
-            except (TypeError, ValueError) as error:
-                raise refusal(leaf.keys, error) from None
-
-
-def _require_in_place(capture: Capture) -> None:
-    """A state that is no dict can have nothing in it that is replaced, except inside lists and dicts."""
-    spared = {keys for keys, _ in capture.locals.values()}
-    holders: dict[Keys, bool] = {}
-    for keys, node in walk(capture.shared.root, into_objects=False):
-        holders[keys] = bool(keys) and (isinstance(node, list | dict) or holders[keys[:-1]])
-        immutable = is_scalar(node) or (isinstance(node, Leaf) and not node.adapter.mutable)
-        if (immutable or (node != () and is_flat(node))) and not holders[keys] and keys not in spared:
-            raise refusal(keys[:1], "is replaced when it is loaded, so state must be a dict")

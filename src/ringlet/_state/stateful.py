@@ -1,6 +1,7 @@
 """Objects that hold state of their own, behind one interface."""
 
 import operator
+import random
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import cached_property, reduce
@@ -73,9 +74,10 @@ class Stateful:
         return is_instance(array, "torch.nn", "Parameter") and not array.requires_grad
 
 
-def _array_facts(tree: Any) -> dict[str, str]:
-    notes = notes_in(tree).items()
-    return {path_text(path): str(note) for path, note in notes if "_extra_state" not in str(path[0])}
+class _Module(Stateful):
+    def facts(self, tree: Any) -> dict[str, str]:
+        notes = notes_in(tree).items()
+        return {path_text(path): str(note) for path, note in notes if "_extra_state" not in str(path[0])}
 
 
 def _put(tree: Any, path: Keys, value: Any) -> None:
@@ -84,7 +86,7 @@ def _put(tree: Any, path: Keys, value: Any) -> None:
         parent[path[-1]] = value
 
 
-class TorchModule(Stateful):
+class TorchModule(_Module):
     is_module = True
 
     def read(self, namer: Namer | None) -> Any:
@@ -100,9 +102,6 @@ class TorchModule(Stateful):
         state = OrderedDict(state)
         state._metadata = self._metadata
         super().write(state)
-
-    def facts(self, tree: Any) -> dict[str, str]:
-        return _array_facts(tree)
 
     def owns(self, array: Any) -> bool:
         return id(array) in self._parameters or id(array) in self._buffer_keys
@@ -121,7 +120,7 @@ class TorchModule(Stateful):
         return {mark for name, buffer in named for mark in (name, id(buffer))}
 
 
-class MlxModule(Stateful):
+class MlxModule(_Module):
     def read(self, namer: Namer | None) -> Any:
         return self.owner.parameters()
 
@@ -131,9 +130,6 @@ class MlxModule(Stateful):
     def replace(self, path: Keys, array: Any, state: Any) -> None:
         _put(self.owner, path, array)
         _put(state, path, array)
-
-    def facts(self, tree: Any) -> dict[str, str]:
-        return _array_facts(tree)
 
     def is_buffer(self, path: Keys, array_id: int) -> bool:
         return path[-1] in ("running_mean", "running_var")  # MLX keeps these as frozen parameters.
@@ -169,3 +165,33 @@ class MlxOptimizer(Stateful):
         if rate is None or "learning_rate" in self.owner._schedulers:
             return {}
         return {("learning_rate",): float(f"{rate.item():.7g}")}
+
+
+# How to read and how to write the state of each kind of random generator. None has a `state_dict`.
+_GENERATORS: dict[tuple[str, str], tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+    ("random", "Random"): (random.Random.getstate, random.Random.setstate),
+    ("numpy.random", "Generator"): (
+        lambda it: it.bit_generator.state,
+        lambda it, state: setattr(it.bit_generator, "state", state),
+    ),
+    ("numpy.random", "RandomState"): (lambda it: it.get_state(legacy=False), lambda it, s: it.set_state(s)),
+    ("torch", "Generator"): (lambda it: it.get_state(), lambda it, state: it.set_state(state)),
+}
+
+
+class Generator(Stateful):
+    def __init__(self, owner: Any, kind: tuple[str, str]) -> None:
+        self.owner, (self._read, self._write) = owner, _GENERATORS[kind]
+
+    def read(self, namer: Namer | None) -> Any:
+        return self._read(self.owner)
+
+    def write(self, state: Any) -> None:
+        self._write(self.owner, state)
+
+    def facts(self, tree: Any) -> dict[str, str]:
+        return {".__class__": type(getattr(self.owner, "bit_generator", self.owner)).__name__}
+
+
+def generator(value: Any) -> Generator | None:
+    return next((Generator(value, kind) for kind in _GENERATORS if is_instance(value, *kind)), None)

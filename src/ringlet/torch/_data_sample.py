@@ -5,6 +5,7 @@ varies is left out. Afterwards the generators are as they were.
 """
 
 import contextlib
+import functools
 import hashlib
 import random
 from collections.abc import Iterator, Mapping
@@ -24,54 +25,41 @@ _WORKER_OPTIONS = ("worker_init_fn", "multiprocessing_context", "timeout")
 
 def sample(dataset: Any, length: int, options: Mapping[str, Any]) -> dict[str, bytes]:
     """A digest for each field. `options` are the loader's. An error is left for training to meet."""
-    reader = _Reader(sorted({(length - 1) * number // (EXAMPLES - 1) for number in range(EXAMPLES)}))
+    indices = sorted({(length - 1) * number // (EXAMPLES - 1) for number in range(EXAMPLES)})
     try:
         if not options.get("num_workers"):
-            return reader.read(dataset)
+            return _read(dataset, indices)
         # A file that the data set opened here on first use would be shared by all the workers forked later.
         passed = {name: options[name] for name in _WORKER_OPTIONS if name in options}
-        loader = torch.utils.data.DataLoader(
-            dataset,
-            batch_sampler=[[]],
-            num_workers=1,
-            collate_fn=reader,
-            generator=torch.Generator(),
-            **passed,
+        read = functools.partial(_read_in_worker, indices)
+        (fields,) = torch.utils.data.DataLoader(
+            dataset, batch_sampler=[[]], num_workers=1, collate_fn=read, generator=torch.Generator(), **passed
         )
-        (fields,) = loader
         return dict(fields)
     except Exception:
         return {}
 
 
-class _Reader:
-    def __init__(self, indices: list[int]) -> None:
-        self._indices = indices
+def _read_in_worker(indices: list[int], empty_batch: object) -> dict[str, bytes]:
+    worker = torch.utils.data.get_worker_info()
+    assert worker is not None
+    return _read(worker.dataset, indices)
 
-    def __call__(self, empty_batch: object) -> dict[str, bytes]:
-        """As the `collate_fn` of a worker."""
-        worker = torch.utils.data.get_worker_info()
-        assert worker is not None
-        return self.read(worker.dataset)
 
-    def read(self, dataset: Any) -> dict[str, bytes]:
-        first, second = self._read_once(dataset), self._read_once(dataset)
-        return {name: digest for name, digest in first.items() if second.get(name) == digest}
+def _read(dataset: Any, indices: list[int]) -> dict[str, bytes]:
+    first, second = _read_once(dataset, indices), _read_once(dataset, indices)
+    return {name: digest for name, digest in first.items() if second.get(name) == digest}
 
-    def _read_once(self, dataset: Any) -> dict[str, bytes]:
-        fields: dict[str, bytes] = {}
-        with contextlib.ExitStack() as restore:
-            for generator in (
-                random,
-                np.random,
-                torch.default_generator,
-                *_generators(dataset, _DEPTH, set()),
-            ):
-                _seed(generator, restore)
-            for index in self._indices:
-                for name, data in _fields(dataset[index], "", _DEPTH):
-                    fields[name] = hashlib.sha256(fields.get(name, b"") + data).digest()
-        return fields
+
+def _read_once(dataset: Any, indices: list[int]) -> dict[str, bytes]:
+    fields: dict[str, bytes] = {}
+    with contextlib.ExitStack() as restore:
+        for generator in (random, np.random, torch.default_generator, *_generators(dataset, _DEPTH, set())):
+            _seed(generator, restore)
+        for index in indices:
+            for name, data in _fields(dataset[index], "", _DEPTH):
+                fields[name] = hashlib.sha256(fields.get(name, b"") + data).digest()
+    return fields
 
 
 def _seed(generator: Any, restore: contextlib.ExitStack) -> None:

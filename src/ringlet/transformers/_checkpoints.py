@@ -18,7 +18,6 @@ from ringlet._state.state import State
 from ringlet._text import listed, shown
 from ringlet.transformers._folder import BASE, PROGRESS, TRAINER_STATE, VERSION, Folder, base_of, numbered
 from ringlet.transformers._gather import own_id
-from ringlet.transformers._progress import DataProgress
 from ringlet.transformers._state import MODEL, OPTIMIZER, Counters
 
 log = logging.getLogger("ringlet")
@@ -31,16 +30,10 @@ class Checkpoints:
     """Owns the Trainer's output folder during a run. For the training thread only."""
 
     def __init__(
-        self,
-        trainer: Any,
-        group: Group,
-        state: State,
-        progress: DataProgress,
-        counters: Counters,
-        resumed: Folder | None,
+        self, trainer: Any, group: Group, state: State, counters: Counters, resumed: Folder | None
     ) -> None:
         self._trainer, self._group, self._state = trainer, group, state
-        self._progress, self._counters, self._resumed = progress, counters, resumed
+        self._counters, self._resumed = counters, resumed
         self._output, self._write_trainers = Path(trainer.args.output_dir), trainer._save_checkpoint
         self._wanted = trainer.args.save_strategy != "no"
         self._savepoints = Savepoints()
@@ -172,7 +165,8 @@ class Checkpoints:
         folder = self._output / f"checkpoint-{step}"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / TRAINER_STATE).unlink(missing_ok=True)  # Else an earlier run's would vouch for it.
-        position = {"run": self._run, "progress": self._progress.state_dict(), "best": self._counters.best}
+        counters = self._counters
+        position = {"run": self._run, "progress": counters.progress.state_dict(), "best": counters.best}
         for name, content in (PROGRESS, position), (BASE, {"weights": base_of(self._state)}):
             (folder / name).write_text(json.dumps({"version": VERSION} | content))
         self._write_trainers(model, None)

@@ -34,32 +34,22 @@ def elastic(
     """
     check_versions()
     check_settings(trainer)
-    options = {
-        **options,
-        "name": name,
-        "elastic": True if options.get("elastic") is None else options["elastic"],
-    }
+    options |= {"name": name, "elastic": True if options.get("elastic") is None else options["elastic"]}
     Settings.resolve(**options)
     method = compression
     if compression != AUTO:
         method = twin(Compression(compression) if isinstance(compression, str) else compression)
-    own_train = functools.partial(type(trainer).train, trainer)  # type: ignore[attr-defined]
 
     @functools.wraps(type(trainer).train)  # type: ignore[attr-defined]
     def train(*args: Any, **keywords: Any) -> Any:
-        return _train(trainer, own_train, list(args), keywords, method, options)
+        return _train(trainer, method, options, list(args), keywords)
 
     vars(trainer)["train"] = train
     return trainer
 
 
 def _train(
-    trainer: Any,
-    own_train: Any,
-    args: list[Any],
-    keywords: dict[str, Any],
-    compression: Compression | str | None,
-    options: dict[str, Any],
+    trainer: Any, method: Compression | str | None, options: dict[str, Any], args: list[Any], keywords: Any
 ) -> Any:
     check_settings(trainer)
     # Trainer raises for a checkpoint that is not on this machine, although another may hold one.
@@ -77,14 +67,14 @@ def _train(
         nonlocal shared
         if trial is not None:
             raise ValueError("An elastic Trainer does not support hyperparameter_search. Call train().")
-        run = Run(trainer, resume_from_checkpoint, bool(asked), ignore_keys_for_eval, compression)
+        run = Run(trainer, resume_from_checkpoint, bool(asked), ignore_keys_for_eval, method)
         with join(**options) as group:
             run.train(group)
         shared = True
         return run.finalize()
 
     with patch.object(trainer, "_inner_training_loop", training_loop):
-        output = own_train(*args, **keywords)
+        output = type(trainer).train(trainer, *args, **keywords)
     if not shared:
         raise RuntimeError(
             f"{type(trainer).__name__}.train did not call Trainer.train, so this machine has trained alone. "

@@ -12,7 +12,6 @@ from ringlet._errors import MismatchError
 from ringlet._state.state import State
 from ringlet._text import listed, shown
 from ringlet.torch._auto import Auto
-from ringlet.transformers._progress import DataProgress
 from ringlet.transformers._state import MODEL, Counters
 
 log = logging.getLogger("ringlet")
@@ -63,8 +62,8 @@ class Folder:
 
     finite = True  # An elastic Trainer writes no other.
 
-    def __init__(self, path: str, trainer: Any, progress: DataProgress, counters: Counters) -> None:
-        self.path, self._trainer, self._progress, self._counters = Path(path), trainer, progress, counters
+    def __init__(self, path: str, trainer: Any, counters: Counters) -> None:
+        self.path, self._trainer, self._counters = Path(path), trainer, counters
         self._saved = self._read(PROGRESS, "progress", "best", "run")
         self.step: int = trainer_state(self.path)["global_step"]
         #: Empty if a plain Trainer wrote it.
@@ -125,7 +124,7 @@ class Folder:
             ) from None
 
     def _restore_position(self) -> None:
-        progress, saved = self._progress, self._saved.get("progress")
+        progress, saved = self._counters.progress, self._saved.get("progress")
         if saved and saved["length"] == progress.length:
             progress.load_state_dict(saved)
         else:
@@ -138,7 +137,7 @@ class Folder:
 
     def _estimate_position(self) -> None:
         """From `TrainerState` alone. For a plain Trainer on one device the result is exact."""
-        progress, state, args = self._progress, self._trainer.state, self._trainer.args
+        progress, state, args = self._counters.progress, self._trainer.state, self._trainer.args
         length, batch = progress.length, state.train_batch_size or args.train_batch_size
         progress.planned_batch = batch * args.gradient_accumulation_steps
         epoch, fraction = divmod(state.epoch or 0, 1)

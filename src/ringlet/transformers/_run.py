@@ -69,7 +69,7 @@ class Run:
         self._counters = Counters(trainer, self._progress, TrainerFacts(trainer, data, compression))
         self._parts = loop_state(trainer, self._counters)
         self._state = State(self._parts)
-        self._folder = Folder(checkpoint, trainer, self._progress, self._counters) if checkpoint else None
+        self._folder = Folder(checkpoint, trainer, self._counters) if checkpoint else None
         if self._folder:
             self._folder.check_base(self._state)
         self._meetings = Meetings(trainer, size, must_resume)
@@ -83,9 +83,7 @@ class Run:
             auto = Auto(self._trainer.model, group, self._parts["optimizer"], for_trainer=True)
             self._parts["auto"] = self._auto = auto
             self._state = State(self._parts)
-        self._checkpoints = Checkpoints(
-            self._trainer, group, self._state, self._progress, self._counters, self._folder
-        )
+        self._checkpoints = Checkpoints(self._trainer, group, self._state, self._counters, self._folder)
         loop = loop_on_store(
             group, self._state, self._checkpoints, loops.LoopSchedule(ENDLESS, None, COMPARE_EVERY)
         )
@@ -108,12 +106,9 @@ class Run:
 
     def finalize(self) -> Any:
         trainer, state = self._trainer, self._trainer.state
+        steps = max(state.global_step - trainer._initial_global_step, 1)
         # Trainer scales the examples of a whole run down to the steps that this call has made.
-        examples = (
-            self._counters.examples
-            * state.max_steps
-            / max(state.global_step - trainer._initial_global_step, 1)
-        )
+        examples = self._counters.examples * state.max_steps / steps
         with patch.object(trainer, "_load_best_model", lambda: None):  # The last step has done so.
             return trainer._finalize_training(None, examples, self._meetings.start_time)
 
@@ -142,8 +137,7 @@ class Run:
             self._meet()
         if not self._begun:
             self._begin()
-        over = not progress.steps_left(trainer.state.global_step) or self._train_step()
-        self._over = over
+        self._over = over = not progress.steps_left(trainer.state.global_step) or self._train_step()
         if over and self._auto:
             self._auto.synchronize()
         if over and trainer.args.load_best_model_at_end and self._counters.best:
@@ -217,14 +211,9 @@ class Run:
             events.call(event)
             if events.agreed.should_epoch_stop:
                 progress.end_epoch()
-            arguments = (
-                trainer.model_wrapped,
-                None,
-                progress.epoch,
-                self._ignore_keys,
-                self._meetings.start_time,
-            )
-            trainer._maybe_log_save_evaluate(trainer._tr_loss, norm, *arguments, learning_rate=rate)
+            model, start_time = trainer.model_wrapped, self._meetings.start_time
+            arguments = trainer._tr_loss, norm, model, None, progress.epoch, self._ignore_keys, start_time
+            trainer._maybe_log_save_evaluate(*arguments, learning_rate=rate)
 
         def over() -> bool:
             return events.agreed.should_training_stop or not progress.steps_left(state.global_step)

@@ -28,7 +28,7 @@ class Counters:
     """The numbers that steer a run. The log's history is not among them, since callbacks add to it."""
 
     def __init__(self, trainer: Any, progress: DataProgress, job: Participant) -> None:
-        self._trainer, self._progress, self._participant = trainer, progress, job
+        self._trainer, self.progress, self._participant = trainer, progress, job
         #: Those that the group has trained on in this call of `train`.
         self.examples = 0
         #: The step and the metric of the best model that has been saved, on whichever machines.
@@ -59,7 +59,7 @@ class Counters:
             "loss": trainer._tr_loss.item(),
             "examples": self.examples,
             "best": self.best,
-            "progress": self._progress.state_dict(),
+            "progress": self.progress.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -70,7 +70,7 @@ class Counters:
             setattr(trainer, name, state[name])
         trainer._tr_loss.fill_(state["loss"])
         self.examples, self.best = state["examples"], state["best"]
-        self._progress.load_state_dict(state["progress"])
+        self.progress.load_state_dict(state["progress"])
 
 
 def loop_state(trainer: Any, counters: Counters) -> dict[str, Any]:

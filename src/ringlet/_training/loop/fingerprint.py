@@ -41,10 +41,7 @@ def leave_out_program() -> None:
 
 
 def fingerprint(
-    objects: Iterable[object],
-    settings: Mapping[str, str],
-    key: bytes,
-    streams: Mapping[str, bytes] | None = None,
+    objects: Iterable[object], settings: Mapping[str, str], key: bytes, streams: Mapping[str, bytes]
 ) -> Fingerprint:
     """Of this process and the `objects` in its state. It may read a few examples: call it once for a loop.
 
@@ -66,7 +63,7 @@ def fingerprint(
         for subject, parts in participant.samples().items():
             digests = {digest(os.fsencode(f"{index} {name}")): digest(data) for name, data in parts.items()}
             samples.setdefault(subject, {}).update(digests)
-    for name, position in (streams or {}).items():
+    for name, position in streams.items():
         subject = (
             f"the start of {printable(name)} (all will read the same data, unless it is in ringlet.Local)"
         )

@@ -28,14 +28,10 @@ class Standing(Packed, frozen=True):
 
 def choose(standings: dict[str, Standing]) -> tuple[str, Checkpoint | None]:
     """The member to go on from, with its checkpoint unless that is its state in memory."""
-    furthest = max(standings, key=lambda member: _rank(standings[member].progress))
+    furthest = max(standings, key=lambda m: (bool(standings[m].progress.run), standings[m].progress.step))
     saved = {member: standing.checkpoint for member, standing in standings.items() if standing.checkpoint}
     source = resuming.latest(saved, standings[furthest].progress)
     return (source, saved[source]) if source else (furthest, None)
-
-
-def _rank(progress: LoopProgress) -> tuple[bool, int]:
-    return bool(progress.run), progress.step
 
 
 class Meetings:

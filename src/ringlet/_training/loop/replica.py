@@ -54,7 +54,7 @@ class LiveReplica:
         self._node, self._transfers = engine.node, engine.transfers
         self._state, self._checkpoints = state, checkpoints
         self._participants = list(filter(None, map(participant_of, state.objects)))
-        self.schema, self._step, self._run = state.schema(), 0, ""
+        self.schema, self.progress = state.schema(), LoopProgress()
         self._settings = state.settings()
         self._fingerprint = fingerprint(
             state.objects, self._settings, self._node.fingerprint_key, state.stream_positions()
@@ -64,14 +64,6 @@ class LiveReplica:
         self._frozen: Snapshot | None = None
         # It outlasts a failed transfer, so that the next donor sends only the rest.
         self._spool = Spool()
-
-    @property
-    def progress(self) -> LoopProgress:
-        return LoopProgress(self._step, self._run)
-
-    @progress.setter
-    def progress(self, progress: LoopProgress) -> None:
-        self._step, self._run = progress.step, progress.run
 
     def begin_step(self, members: Members) -> None:
         for participant in self._participants:
@@ -86,7 +78,7 @@ class LiveReplica:
             participant.align()
 
     def reach(self, step: int, view: View) -> None:
-        self._step = step
+        self.progress = LoopProgress(step, self.progress.run)
         if self._checkpoints:
             self._checkpoints.mark(self._state, self._label(step, view))
 
@@ -134,12 +126,12 @@ class LiveReplica:
         assert self._saved is not None
         self.spoil()
         self._saved.load(self._state)
-        self._step, self._run = self._saved.step, self._saved.run
+        self.progress = LoopProgress(self._saved.step, self._saved.run)
 
     def settle(self, view: View) -> None:
         if self._checkpoints and self._frozen is None:
-            rank = self._label(self._step, view).rank
-            self._checkpoints.load_local(self._state, self._step, self._owner, run=self._run, rank=rank)
+            label = self._label(self.progress.step, view)
+            self._checkpoints.load_local(self._state, label.step, self._owner, run=label.run, rank=label.rank)
         if self._saved:
             self._saved.close()
         self._saved, self._frozen = None, self._state.frozen()
@@ -177,9 +169,9 @@ class LiveReplica:
         self.spoil()
         with self._spool:
             self._state.load(cover.manifest, entries, self._spool.read_into)
-        self.progress = cover.progress
-        if self._checkpoints and self._run:  # This may be the only copy by the time that the donor dies.
-            self._checkpoints.mark(self._state, Label(self._step, run=self._run, owner=self._owner))
+        self.progress = taken = cover.progress
+        if self._checkpoints and taken.run:  # This may be the only copy by the time that the donor dies.
+            self._checkpoints.mark(self._state, Label(taken.step, run=taken.run, owner=self._owner))
 
     def fetch_frozen(self, donor: str) -> None:
         if self._state.frozen().entries:  # Hashing them now keeps that out of the pause too.
@@ -191,4 +183,4 @@ class LiveReplica:
 
     def _label(self, step: int, view: View) -> Label:
         rank = view.members.index(self._node.id) if self._node.id in view.members else None
-        return Label(step, view.group, view.epoch, self._run, self._owner, rank)
+        return Label(step, view.group, view.epoch, self.progress.run, self._owner, rank)

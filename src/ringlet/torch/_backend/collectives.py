@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from ringlet._arrays.torch_adapter import as_array, as_tensor
 from ringlet.torch._backend import operations, timeouts
 from ringlet.torch._backend.arguments import (
     check_dtypes,
@@ -15,10 +18,10 @@ from ringlet.torch._backend.arguments import (
     reduction,
     root,
     rows,
+    unsupported,
 )
 from ringlet.torch._backend.hosted import Hosted
 from ringlet.torch._backend.jobs import Jobs
-from ringlet.torch._backend.sparse import sparse_sum
 from ringlet.torch._backend.untraced import untraced
 from ringlet.torch._backend.work import Work
 
@@ -33,9 +36,8 @@ class TorchCollectives:
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None) -> Work:
         tensor, opts = only("all_reduce", tensors), op if opts is None else opts
         if tensor.is_sparse:
-            return self._submit(
-                "all_reduce", sparse_sum(self._jobs.run, tensor, reduction(opts)), [tensor], opts
-            )
+            job = _sparse_sum(self._jobs.run, tensor, reduction(opts))
+            return self._submit("all_reduce", job, [tensor], opts)
         return self.allreduce_coalesced([tensor], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
@@ -191,3 +193,21 @@ def _check_pairs(kind: str, wholes: Tensors, count: int, parts: Tensors) -> None
         raise ValueError(f"{kind} needs lists of one length, not {len(wholes)} and {len(parts)}")
     for whole, part in zip(wholes, parts, strict=True):
         check_holds(kind, whole, count, part)
+
+
+def _sparse_sum(run: operations.Run, tensor: Tensor, op: str) -> Callable[[], None]:
+    """For DDP's `Embedding(sparse=True)`. Every member gathers all entries, and adds them in one order."""
+    if op != "sum":
+        raise unsupported("any reduction of sparse tensors but SUM")
+    own = tensor.detach().coalesce().cpu()
+
+    def job() -> None:
+        indices, values = (
+            as_tensor(np.concatenate(operations.gather_ragged(run, as_array(part.clone()))))
+            for part in (own.indices().t(), own.values())
+        )
+        total = torch.sparse_coo_tensor(indices.t(), values, tensor.shape, check_invariants=True)
+        with torch.no_grad():
+            tensor.copy_(total.coalesce().to(tensor.device))
+
+    return job

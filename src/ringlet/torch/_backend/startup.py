@@ -64,11 +64,8 @@ def rendezvous(url: str, timeout: timedelta | None) -> Iterator[tuple[Store, int
     rank, size = _given(query, "rank"), _given(query, "world_size")
     if rank is not None and (size is None or rank >= size):
         raise ValueError(f"rank {rank} needs a world_size of at least {rank + 1}, not {size}")
-    settings, request, table = (
-        _settings(unquote(parts.netloc) or None, size, timeout),
-        takeover.current(),
-        Table(),
-    )
+    settings = _settings(unquote(parts.netloc) or None, size, timeout)
+    request, table = takeover.current(), Table()
     # Either tells a launcher's jobs apart.
     job = request.launch if request else os.environ.get("MASTER_PORT") if rank is not None else None
     group = _join(

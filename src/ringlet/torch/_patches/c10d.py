@@ -1,4 +1,4 @@
-"""Replacements for functions of torch.distributed."""
+"""Replacements for functions of torch.distributed, and for the profiler that records its calls."""
 
 import os
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from ringlet._launch import obstacles, takeover
 from ringlet._text import printable
-from ringlet.torch._backend import startup
+from ringlet.torch._backend import spans, startup
 from ringlet.torch._backend.process_group import ProcessGroupRinglet
 from ringlet.torch._backend.work import BackendError
 
@@ -100,3 +100,8 @@ def set_timeout(original: Original, timeout: timedelta, group: Any = None) -> An
     if isinstance(ours := group or dist.group.WORLD, ProcessGroupRinglet):
         return ours.set_timeout(timeout)
     return original(timeout, group)
+
+
+def stop_profiler(original: Original) -> Any:
+    spans.end_all()
+    return original()
