@@ -8,7 +8,6 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from ringlet._checkpoints.checkpoints import Checkpoints
-from ringlet._checkpoints.store import Store
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.dispatcher import Dispatcher
 from ringlet._group.engine import Engine
@@ -24,7 +23,7 @@ from ringlet._training.loop.agreement import Agreement
 from ringlet._training.loop.loop import Loop, LoopSchedule, Step
 from ringlet._training.loop.peers import LivePeers, close_predecessors
 from ringlet._training.loop.phases import StepScope
-from ringlet._training.loop.replica import LiveReplica
+from ringlet._training.loop.replica import LiveReplica, Store
 
 
 class Group(Collectives):

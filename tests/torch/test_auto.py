@@ -27,7 +27,6 @@ import ringlet.torch  # noqa: E402
 from ringlet._group.collectives import dispatcher_of  # noqa: E402
 from ringlet._training.averaging import ladder  # noqa: E402
 from ringlet.torch import _auto  # noqa: E402
-from ringlet.torch._moments import average_moments  # noqa: E402
 from tests.training.dictated import INT8, ROUNDS, SPARSE, WHOLE, dictate  # noqa: E402
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -197,7 +196,7 @@ def merge_optimizers():
     with ringlet.join(size=2) as group:
         states = []
         for parameters, optimizer in trained_apart(group.rank):
-            average_moments(group, optimizer, parameters)
+            _auto.average_moments(group, optimizer, parameters)
             own = {name: optimizer.state[each] for name, each in parameters.items()}
             states.append({name: {key: v.numpy() for key, v in each.items()} for name, each in own.items()})
         return states

@@ -10,9 +10,10 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
 import torch
 
-from ringlet._api import Group, peers_of
+from ringlet._api import Group, copy_from_first, peers_of
 from ringlet._collectives.compression import Compression
 from ringlet._errors import RingletError
 from ringlet._group.collectives import dispatcher_of
@@ -22,10 +23,10 @@ from ringlet._text import listed
 from ringlet._training.arguments import integer
 from ringlet._training.averaging.chooser import Chooser
 from ringlet._training.averaging.ladder import LADDER, WITHOUT_ROUNDS, Rung, Traffic
+from ringlet._training.averaging.opening_broadcast import batches
 from ringlet._training.averaging.streamed_rounds import StreamedRounds
 from ringlet._training.averaging.switch import Switch
 from ringlet.torch._apart import Apart
-from ringlet.torch._moments import average_moments
 from ringlet.torch._names import parameters_of
 from ringlet.torch._stage.devices import clock
 
@@ -227,3 +228,24 @@ def _check_optimizer(optimizer: Any, trained: dict[str, torch.Tensor]) -> None:
         raise ValueError(
             f'"auto" needs one optimizer for all trained parameters, and this lacks {listed(others)}.'
         )
+
+
+def average_moments(group: Group, optimizer: Any, trained: Mapping[str, torch.Tensor]) -> None:
+    """Average the moments that all members have. What has no mean, such as a count of steps, is rank 0's."""
+    own = {
+        f"{name}.{key}": moment
+        for name, parameter in trained.items()
+        for key, moment in _moments(optimizer.state.get(parameter, {})).items()
+    }
+    lists = peers_of(group).all_gather(msgspec.json.encode(list(own))).values()
+    common = set(own).intersection(*map(msgspec.json.decode, lists))
+    for batch in batches({name: own[name] for name in sorted(common)}):
+        group.all_reduce(batch, "mean")
+    copy_from_first(group, {"weights": trained, "optimizer": optimizer})
+
+
+def _moments(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """None if the state has more than floats and counts: 8-bit codes mean nothing under another's scale."""
+    rest = {k: v for k, v in state.items() if k != "step" and not isinstance(v, int | float | None)}
+    plain = (type(v) is torch.Tensor and v.is_floating_point() and not v.is_sparse for v in rest.values())
+    return rest if all(plain) else {}

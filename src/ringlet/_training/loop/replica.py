@@ -1,14 +1,12 @@
 """The loop's `Replica` in a real process: the user's state, with its transfers and checkpoints."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
 from ringlet._checkpoints.file import Label
-from ringlet._checkpoints.store import Store, Stored
 from ringlet._errors import MismatchError
 from ringlet._group.engine import Engine
 from ringlet._membership.view import Members, View
@@ -20,11 +18,51 @@ from ringlet._state.summary import Summary
 from ringlet._text import printable
 from ringlet._training.loop.fingerprint import Fingerprint, differences, fingerprint
 from ringlet._training.loop.ports import Checkpoint, LoopProgress
-from ringlet._transfer import Download, Entry, Spool
+from ringlet._transfer import Download, Spool
 from ringlet._wire import Packed
 
 # The key under which a member serves its frozen entries for as long as its loop runs.
 FROZEN = "frozen"
+
+
+class Stored(Protocol):
+    """One checkpoint of a `Store`."""
+
+    path: Path
+    step: int
+    #: Names the state that its run began with. Empty if that is unknown.
+    run: str
+
+    @property
+    def finite(self) -> bool: ...
+
+    def check(self, state: State) -> None:
+        """Raise MismatchError if it cannot be loaded into `state`."""
+
+    def load(self, state: State) -> None: ...
+
+    def close(self) -> object:
+        """The members have met, and it will not be loaded after this."""
+
+
+class Store(Protocol):
+    """Where the loop's checkpoints are kept: `Checkpoints`, which documents each method, or a Trainer's."""
+
+    def newest(self) -> Stored | None: ...
+
+    def load_local(self, state: State, step: int, owner: str, *, run: str, rank: int | None) -> None: ...
+
+    def mark(self, state: State, label: Label) -> None: ...
+
+    def save(self, state: State, label: Label, *, background: bool) -> None: ...
+
+    def forget(self) -> None: ...
+
+    def rescue(self) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Cover(Packed, frozen=True):
@@ -32,19 +70,6 @@ class Cover(Packed, frozen=True):
 
     progress: LoopProgress
     manifest: bytes
-
-
-@dataclass
-class _Covered:
-    snapshot: Snapshot
-    manifest: bytes
-
-    @property
-    def entries(self) -> Sequence[Entry]:
-        return self.snapshot.entries
-
-    def read(self, entry: Entry) -> Any:
-        return self.snapshot.read(entry)
 
 
 class LiveReplica:
@@ -158,8 +183,8 @@ class LiveReplica:
 
     def serving(self, key: str) -> AbstractContextManager[None]:
         snapshot = self._state.snapshot()
-        cover = msgspec.msgpack.encode(Cover(self.progress, snapshot.manifest))
-        return self._transfers.serving(key, _Covered(snapshot, cover))
+        snapshot.manifest = msgspec.msgpack.encode(Cover(self.progress, snapshot.manifest))
+        return self._transfers.serving(key, snapshot)
 
     def fetch(self, donor: str, key: str) -> None:
         download = Download(self._node, donor, key)

@@ -36,10 +36,8 @@ class Jobs:
         if work.tied and not (queue.in_job() or self._runner.stopped):
             # DDP waits in C++, where the copy to the device cannot be left to the waiting thread.
             queue.finish_jobs()
-            self._perform(job, work, limit)
-            return
         # A forked child has no worker. Its runner is stopped, so the job fails at once.
-        if queue.in_job() or (blocking and not queue.must_wait()) or self._runner.stopped:
+        if work.tied or queue.in_job() or (blocking and not queue.must_wait()) or self._runner.stopped:
             self._perform(job, work, limit)
         else:
             queue.submit(lambda: self._perform(job, work, limit))
