@@ -1,7 +1,6 @@
-"""The memory that `ringlet export` takes, and which base a run in 4 bits should be merged into.
+"""The peak memory of `ringlet export`, for a model of 2B parameters with random weights.
 
-    python -m benchmarks.export memory
-    python -m benchmarks.export bases DATA [options of `ringlet finetune`]
+    python -m benchmarks.export
 
 A peak is the process's greatest resident size, with Python and the libraries.
 """
@@ -47,15 +46,11 @@ def write_run(folder: Path) -> int:
     return count
 
 
-@click.group()
-def main():
+@click.command()
+@click.option("--llama-cpp", help="Also make a GGUF. The peak is then that of the larger of two processes.")
+def main(llama_cpp):
     harness.enter_private_network()
     os.environ["HF_HUB_OFFLINE"] = "1"
-
-
-@main.command()
-@click.option("--llama-cpp", help="Also make a GGUF. The peak is then that of the larger of two processes.")
-def memory(llama_cpp):
     rows = []
     with tempfile.TemporaryDirectory() as name:
         folder, os.environ["RINGLET_HOME"] = Path(name), name
