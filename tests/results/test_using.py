@@ -10,11 +10,12 @@ import pytest
 from tests.finetune import tiny  # isort: skip
 
 import peft
+import safetensors.torch
 import torch
 import transformers
 
 from lab import needs_module
-from ringlet._results import merging
+from ringlet._results import loading, merging
 from tests.finetune import test_results
 from tests.results.plain import greedy, opened, refusal, ringlet
 
@@ -65,7 +66,7 @@ def logits(folder):
 def with_adapter(model, out, **settings):
     """A result with a random adapter of peft's own making, whatever a run would have trained."""
     torch.manual_seed(0)
-    adapted = peft.get_peft_model(opened(model), peft.LoraConfig(r=2, lora_alpha=3, **settings))
+    adapted = peft.get_peft_model(opened(model), peft.LoraConfig(r=2, **{"lora_alpha": 3} | settings))
     for name, parameter in adapted.named_parameters():
         if "lora_" in name:
             torch.nn.init.normal_(parameter, std=0.2)
@@ -94,8 +95,24 @@ def test_a_long_chat_forgets_its_start_and_a_prompt_that_cannot_fit_is_refused(a
     assert "takes 1 to 127" in refusal("chat", adapter, "--prompt", "red " * 200)
 
 
-def test_a_model_that_does_not_fit_points_to_the_export(adapter):
-    assert f"ringlet export {adapter} --format gguf" in refusal("chat", adapter, "--memory", "2M")
+def in_four_bits(model):
+    how = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **how)
+    return transformers.AutoModelForCausalLM.from_pretrained(model, quantization_config=config)
+
+
+def test_a_model_that_does_not_fit_takes_fewer_bits_and_then_points_to_the_export(
+    adapter, monkeypatch, caplog
+):
+    monkeypatch.setattr(loading.devices, "used", lambda device: 0)
+    chats, losses = adapter.parent / "chats.jsonl", {}
+    for form, memory in ("bfloat16", "150K"), ("4 bits", "80K"):
+        found = ringlet("evaluate", adapter, chats, "--max-examples", 4, "--memory", memory, "--json")
+        losses[form] = json.loads(found)["result"]["loss"]
+        assert f"loading the model in {form}" in caplog.text
+    assert 0.002 < abs(losses["4 bits"] - losses["bfloat16"]) < 0.3
+    assert ringlet("chat", adapter, "--prompt", "red", "--max-tokens", 3, "--memory", "80K")
+    assert f"ringlet export {adapter} --format gguf" in refusal("chat", adapter, "--memory", "20K")
 
 
 def test_evaluate_gives_the_losses_of_the_run_on_its_validation_data(tmp_path):
@@ -117,6 +134,46 @@ def test_a_merged_model_gives_the_logits_of_the_result(out, tmp_path):
     assert "not empty" in refusal("export", out, "--format", "merged", "--output", tmp_path)
 
 
+def test_a_change_too_small_for_bfloat16_survives_the_merge_on_average(tmp_path):
+    model = tiny.save_model(tmp_path / "model")
+    opened(model).bfloat16().save_pretrained(model)
+    result = with_adapter(model, tmp_path / "out", target_modules="all-linear", lora_alpha=0.002)
+    weights = {"base": opened(model)}
+    for dtype in "float32", "bfloat16":
+        ringlet("export", *result, "--format", "merged", "--dtype", dtype, "--output", tmp_path / dtype)
+        weights[dtype] = opened(tmp_path / dtype)
+    base, exact, rounded = (torch.nn.utils.parameters_to_vector(m.parameters()) for m in weights.values())
+
+    def share(merged):
+        return ((merged - base) @ (exact - base) / (exact - base).square().sum()).item()
+
+    assert share(exact.bfloat16()) < 0.6 and share(rounded) == pytest.approx(1, abs=0.1)
+
+
+def test_a_run_in_four_bits_is_merged_into_the_original(tmp_path):
+    out = train(tmp_path, "--quantize", "nf4")
+    ringlet("export", out, "--format", "merged", "--output", tmp_path / "merged")
+    assert torch.allclose(logits(tmp_path / "merged"), logits(out), atol=1e-4)
+
+
+def test_a_checkpoint_in_four_bits_is_decoded_for_the_merge(tmp_path):
+    packed = in_four_bits(original := tiny.save_model(tmp_path / "original"))
+    packed.save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    result = with_adapter(original, out := tmp_path / "out", target_modules=["q_proj"])
+    result[-1] = tmp_path / "model"
+    ringlet("export", *result, "--format", "merged", "--output", tmp_path / "merged")
+    with torch.no_grad():
+        expected = peft.PeftModel.from_pretrained(packed.dequantize(torch.float32), out)(
+            input_ids=TOKENS
+        ).logits[0]
+    assert torch.allclose(logits(tmp_path / "merged"), expected, atol=1e-3)
+    assert ringlet("chat", *result, "--prompt", "red", "--max-tokens", 3)
+    assert "Use --format merged" in refusal(
+        "export", *result, "--format", "mlx", "--output", tmp_path / "mlx"
+    )
+
+
 def test_a_folder_of_the_first_release_is_used_from_anywhere(tmp_path, monkeypatch):
     out = FIXTURE / "out"
     said = ringlet("chat", out, "--prompt", "red cat", "--max-tokens", 6)
@@ -135,6 +192,9 @@ def test_a_base_that_is_gone_or_changed_is_refused_until_it_is_named(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     assert "is not the model that" in refusal(*chat)
     assert ringlet(*chat, "--base", FIXTURE / "model")
+    assert "does not fit" in refusal(*chat, "--base", tiny.save_model(tmp_path / "other"))
+    (out / "adapter_model.safetensors").write_bytes(bytes(100))
+    assert "is damaged" in refusal(*chat, "--base", FIXTURE / "model")
     assert "has no run.json" in refusal("chat", FIXTURE / "model")
 
 
@@ -201,16 +261,20 @@ def test_exports_have_the_names_that_each_tool_wants(tmp_path, kind):
 @pytest.mark.parametrize(
     "targets", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]], ids="+".join
 )
-@pytest.mark.parametrize("kind", ["llama", "qwen3"], ids=["tied", "untied"])
+@pytest.mark.parametrize("kind", ["tied", "tied, but stored twice", "untied"])
 def test_adapters_on_the_embedding_and_the_head(tmp_path, monkeypatch, kind, targets):
     monkeypatch.setattr(merging, "_PART", 1000)
-    model = tiny.save_model(tmp_path / "model", kind)
+    model = tiny.save_model(tmp_path / "model", "qwen3" if kind == "untied" else "llama")
+    if "twice" in kind:
+        tensors = safetensors.torch.load((model / "model.safetensors").read_bytes())
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        safetensors.torch.save_file(tensors, model / "model.safetensors")
     result = with_adapter(model, tmp_path / "out", target_modules=[*targets, "q_proj"])
     ringlet("export", *result, "--format", "merged", "--output", tmp_path / "merged")
     expected = logits(tmp_path / "out")
     assert torch.allclose(logits(tmp_path / "merged"), expected, atol=1e-4)
     to_mlx = ["export", *result, "--format", "mlx", "--output", tmp_path / "mlx"]
-    if kind == "llama":
+    if kind != "untied":
         assert "Use --format merged" in refusal(*to_mlx)
         assert torch.allclose(mlx_logits(tmp_path / "merged"), expected, atol=1e-3)
     else:

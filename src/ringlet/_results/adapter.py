@@ -33,25 +33,25 @@ class Adapter:
 
     def __init__(self, result: Result) -> None:
         config = configure(result.base.settings)
-        self.model = architecture.as_saved(architecture.build(config, torch.float32, empty=True), config)
-        self.names = StoredNames(self.model, of_modules(result.base.folder))
+        model = architecture.as_saved(architecture.build(config, torch.float32, empty=True), config)
+        self.names = StoredNames(model, of_modules(result.base.folder))
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         scale = result.adapter_config["lora_alpha"] / result.adapter_config["r"]
+        modules = {f"{path}.weight": module for path, module in model.named_modules()}
         self.changes: dict[str, Change] = {}
         factors = safetensors.torch.load_file(result.folder / output.ADAPTER)
         for found in filter(None, map(_FIRST_FACTOR.fullmatch, list(factors))):
             name, second = f"{found[1]}.weight", found[0][: found.start(2)] + found[2].replace("A", "B")
             a, b = factors.pop(found[0]).float(), factors.pop(second).float()
-            inputs_first = not isinstance(self.model.get_submodule(found[1]), torch.nn.Linear)
+            inputs_first = not isinstance(modules.get(name), torch.nn.Linear)
             left, right = (a.T, b.T) if inputs_first else (b, a)
-            self.names.check(name, torch.Size([len(left), right.shape[1]]))
+            if self.shapes.get(name) != (len(left), right.shape[1]):
+                raise ValueError(f"The adapter does not fit {result.base.name}, at {printable(name)}.")
             self.changes[name] = Change(left, right, scale, inputs_first)
         if factors:
             raise ValueError(f"{result.folder} holds {printable(min(factors))}, which is no part of LoRA.")
-        paths = {module: f"{path}.weight" for path, module in self.model.named_modules()}
-        self.embedding = paths[self.model.get_input_embeddings()]
-        self.head = paths[self.model.get_output_embeddings()]
-        self.tied = self.names.stored([self.embedding]) == self.names.stored([self.head])
-        one, other = (self.changes.get(name) for name in (self.embedding, self.head))
-        alike = all(map(torch.equal, one[:2], other[:2])) if one and other else not (one or other)
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        self.embedding, self.head = (next(name for name in modules if modules[name] is end) for end in ends)
+        tied = ends[0].weight is ends[1].weight
         #: Whether the base's embedding is its head, and the adapter makes them differ.
-        self.unties = self.tied and not alike
+        self.unties = tied and (self.embedding in self.changes or self.head in self.changes)

@@ -65,10 +65,10 @@ def write_gguf(
                 "This adapter changes the embedding and the head apart, and llama.cpp keeps them as one for "
                 "this architecture. Use --format merged."
             )
-    (folder / "Modelfile").write_text(modelfile(result), "utf-8")
+    (folder / "Modelfile").write_text(_modelfile(result), "utf-8")
 
 
-def modelfile(result: Result) -> str:
+def _modelfile(result: Result) -> str:
     stops = result.tokenizer.convert_ids_to_tokens(result.stop)
     # Ollama's own defaults sample, and punish the repeats that code and JSON are made of.
     parameters = [*(f'stop "{token}"' for token in stops), "temperature 0", "repeat_penalty 1"]

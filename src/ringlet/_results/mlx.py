@@ -26,15 +26,16 @@ def write_adapter(result: Result, adapter: Adapter, folder: Path) -> str:
         raise ValueError(
             f"This adapter changes the embedding and the head apart, and mlx-lm keeps them as one. {_INSTEAD}"
         )
+    if adapter.names.packings:
+        raise ValueError(f"mlx-lm cannot open a base in bitsandbytes' 4 bits. {_INSTEAD}")
     base, factors = result.base, dict[str, Tensor]()
     whole = "language_model." * ("text_config" in base.settings)
     for name, change in adapter.changes.items():
-        if not (adapter.tied and name == adapter.head):
-            if not (kept := _KEPT.fullmatch(stored := adapter.names.stored([name])[0])):
-                raise ValueError(f"ringlet does not know what mlx-lm calls {stored}. {_INSTEAD}")
-            path = whole + "model." * (kept[1] != "lm_head") + kept[1]
-            a, b = (change.left, change.right) if change.inputs_first else (change.right.T, change.left.T)
-            factors |= {f"{path}.lora_a": a.contiguous(), f"{path}.lora_b": b.contiguous()}
+        if not (kept := _KEPT.fullmatch(stored := adapter.names.stored([name])[0])):
+            raise ValueError(f"ringlet does not know what mlx-lm calls {stored}. {_INSTEAD}")
+        path = whole + "model." * (kept[1] != "lm_head") + kept[1]
+        a, b = (change.left, change.right) if change.inputs_first else (change.right.T, change.left.T)
+        factors |= {f"{path}.lora_a": a.contiguous(), f"{path}.lora_b": b.contiguous()}
     keys = sorted({name.rpartition(".")[0] for name in factors})
     parameters = {"rank": len(b), "scale": change.scale, "dropout": 0.0, "keys": keys}
     config = {"model": base.name, "fine_tune_type": "lora", "num_layers": base.config.num_hidden_layers}

@@ -13,7 +13,7 @@ from ringlet._finetune.data.messages import Message, turn
 from ringlet._finetune.data.records import Conversation
 from ringlet._finetune.data.template import ANSWER
 from ringlet._models import files
-from ringlet._models.folder import naming
+from ringlet._models.folder import Folder, naming
 from ringlet._models.origin import Origin
 from ringlet._models.tensors import model_digest
 
@@ -31,7 +31,8 @@ class Result:
                 raise ValueError(f"it has no {output.RECORD}. Give the --output folder of `ringlet finetune`")
             self.record = msgspec.json.decode((folder / output.RECORD).read_bytes(), type=output.Record)
             self.recipe, self.full = self.record.recipe, self.record.recipe.lora_rank is None
-            if not (folder / (output.MODEL if self.full else output.ADAPTER)).is_file():
+            path = folder / (output.MODEL if self.full else output.ADAPTER)
+            if not (path.is_file() and Folder(path).listed):
                 raise ValueError("its run has no result yet. Repeat the run's command to finish it")
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, local_files_only=True, trust_remote_code=False, mistral_format=False
