@@ -106,11 +106,11 @@ def evaluate(result: "Result", data: str, memory: int, device: str, as_json: boo
     scores = {}
     for name, model in load(result, Resources(device, memory), compare=True).items():
         with click.progressbar(examples, label=f"Trying the {name}", file=sys.stderr) as shown:
-            scores[name] = loss, exact, answers = score(model(), shown, stop)
-        exactly = f", {exact:,} of {answers:,} answers exact" if answers else ""
-        click.echo(f"{name.capitalize() + ':':8}loss {loss:.4f}{exactly}", err=as_json)
+            scores[name] = found = score(model(), shown, stop)
+        exactly = f", {found['exact']:,} of {found['answers']:,} answers exact" if found["answers"] else ""
+        click.echo(f"{name.capitalize() + ':':8}loss {found['loss']:.4f}{exactly}", err=as_json)
     if as_json:
-        click.echo(json.dumps({name: found._asdict() for name, found in scores.items()}))
+        click.echo(json.dumps(scores))
 
 
 @_command

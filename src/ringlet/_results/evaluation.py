@@ -2,7 +2,7 @@
 tokens is the likeliest after those before it."""
 
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +12,6 @@ from ringlet._finetune.data.encoding import encode
 from ringlet._finetune.data.examples import IGNORED, Example
 from ringlet._finetune.data.records import Text
 from ringlet._results.result import Result
-
-
-class Score(NamedTuple):
-    #: The mean over the tokens that training would learn from.
-    loss: float
-    exact: int
-    #: Those that reach their stop token, so not those that were cut.
-    answers: int
 
 
 def read(
@@ -37,19 +29,19 @@ def read(
 
 
 @torch.inference_mode()
-def score(model: Any, examples: Iterable[Example], stop: Collection[int]) -> Score:
+def score(model: Any, examples: Iterable[Example], stop: Collection[int]) -> dict[str, float]:
+    """The mean loss of the trained tokens. Answers count if they reach a stop token, so if they are uncut."""
     loss, tokens, exact = 0.0, 0, list[bool]()
     for ids, labels in examples:
         places = np.flatnonzero(labels != IGNORED)
         logits = model(input_ids=torch.tensor(ids, device=model.device)[None], use_cache=False).logits
-        logits, wanted = logits[0, places - 1].float(), ids[places]
-        targets = torch.tensor(wanted, device=logits.device)
-        loss += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+        logits, wanted = logits[0, places - 1].float().cpu(), ids[places]
+        loss += torch.nn.functional.cross_entropy(logits, torch.tensor(wanted), reduction="sum").item()
         tokens += len(places)
-        chosen = logits.argmax(-1).cpu().numpy()
+        chosen = logits.argmax(-1).numpy()
         for answer in np.split(np.arange(len(places)), np.flatnonzero(np.diff(places) > 1) + 1):
             # Generation ends at the first stop token, and any of them will do.
             if (end := next((at for at in answer if wanted[at] in stop), None)) is not None:
                 text = slice(answer[0], end)
                 exact.append(chosen[end] in stop and bool((chosen[text] == wanted[text]).all()))
-    return Score(loss / tokens, sum(exact), len(exact))
+    return {"loss": loss / tokens, "exact": sum(exact), "answers": len(exact)}

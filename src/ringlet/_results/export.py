@@ -17,6 +17,7 @@ from ringlet._text import printable
 def export(result: Result, kind: str, folder: Path, dtype: str | None, converter: Path | None) -> str:
     """Returns how to use what it wrote. A GGUF needs a `converter`. Raises `ValueError`."""
     adapter, path = None if result.full else Adapter(result), shlex.quote(str(folder))
+    own = result.recipe.dtype
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(not file.name.startswith(".") for file in folder.iterdir()):
@@ -24,15 +25,14 @@ def export(result: Result, kind: str, folder: Path, dtype: str | None, converter
         with tempfile.TemporaryDirectory(prefix=".part-", dir=folder) as name:
             draft = Path(name)
             if converter:
-                gguf.write_gguf(result, adapter, draft, dtype, converter)
+                gguf.write_gguf(result, adapter, draft, dtype or own.replace("32", "16"), converter)
                 usage = f"llama-cli -m {path}/{gguf.MODEL}\nollama create my-model -f {path}/Modelfile"
             elif kind == "mlx" and adapter:
                 usage = f"mlx_lm.generate {mlx.write_adapter(result, adapter, draft)} --adapter-path {path}"
             else:
-                write_merged(result, adapter, draft, dtype or result.recipe.dtype)
-                usage = f"mlx_lm.generate --model {path}"
-                if kind == "merged":
-                    usage = f"transformers.pipeline('text-generation', {str(folder)!r})"
+                write_merged(result, adapter, draft, dtype or own)
+                usage = f"transformers.pipeline(model={str(folder)!r}, task='text-generation')\n"
+                usage += f"mlx_lm.generate --model {path}"
             (draft / "README.md").write_text(_card(result), "utf-8")
             for file in draft.iterdir():
                 file.rename(folder / file.name)

@@ -37,23 +37,19 @@ def find_converter(llama_cpp: Path | None) -> Path:
     return found
 
 
-def write_gguf(
-    result: Result, adapter: Adapter | None, folder: Path, dtype: str | None, converter: Path
-) -> None:
+def write_gguf(result: Result, adapter: Adapter | None, folder: Path, dtype: str, converter: Path) -> None:
     """Raises `ValueError`. The converter is given no file of code, and no way to the hub."""
-    dtype = dtype or ("bfloat16" if result.recipe.dtype == "bfloat16" else "float16")
     (merged := folder / "merged").mkdir()
     write_merged(result, adapter, merged, dtype)
-    _add_vocabulary(result, merged)
-    name = f"{Path(result.record.model).name} fine-tuned"
-    options = ["--outfile", str(folder / MODEL), "--outtype", _TYPES[dtype], f"--model-name={name}"]
-    done = subprocess.run(
-        [sys.executable, converter, merged, *options],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        env=os.environ | {"HF_HUB_OFFLINE": "1"},
-    )
+    # Of a SentencePiece model, the converter reads that file, and the older list of the special tokens.
+    if vocabulary := result.base.file("tokenizer.model"):
+        shutil.copyfile(vocabulary, merged / vocabulary.name)
+        added = {key: token.__getstate__() for key, token in result.tokenizer.added_tokens_decoder.items()}
+        settings = json.loads((path := merged / "tokenizer_config.json").read_bytes())
+        path.write_bytes(files.to_json(settings | {"added_tokens_decoder": added}))
+    command = [sys.executable, str(converter), str(merged), "--outfile", str(folder / MODEL)]
+    command += ["--outtype", _TYPES[dtype], f"--model-name={Path(result.record.model).name} fine-tuned"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     shutil.rmtree(merged)
     if done.returncode:
         cause = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
@@ -65,15 +61,11 @@ def write_gguf(
                 "This adapter changes the embedding and the head apart, and llama.cpp keeps them as one for "
                 "this architecture. Use --format merged."
             )
-    (folder / "Modelfile").write_text(_modelfile(result), "utf-8")
-
-
-def _modelfile(result: Result) -> str:
-    stops = result.tokenizer.convert_ids_to_tokens(result.stop)
+    stops = [f'stop "{token}"' for token in result.tokenizer.convert_ids_to_tokens(result.stop)]
     # Ollama's own defaults sample, and punish the repeats that code and JSON are made of.
-    parameters = [*(f'stop "{token}"' for token in stops), "temperature 0", "repeat_penalty 1"]
-    lines = [f"FROM ./{MODEL}", f'TEMPLATE """{_go_template(result)}"""']
-    return "\n".join([*lines, *(f"PARAMETER {parameter}" for parameter in parameters), ""])
+    parameters = "".join(f"PARAMETER {each}\n" for each in [*stops, "temperature 0", "repeat_penalty 1"])
+    text = f'FROM ./{MODEL}\nTEMPLATE """{_go_template(result)}"""\n{parameters}'
+    (folder / "Modelfile").write_text(text, "utf-8")
 
 
 def _go_template(result: Result) -> str:
@@ -95,14 +87,3 @@ def _go_template(result: Result) -> str:
     asked = '{{ if eq .Role "user" }}{{ .Content }}{{ end }}'
     answered = '{{ if eq .Role "assistant" }}' + to_answer + "{{ .Content }}" + to_question + "{{ end }}"
     return start + "{{ range .Messages }}" + asked + answered + "{{ end }}" + cue
-
-
-def _add_vocabulary(result: Result, folder: Path) -> None:
-    """For a SentencePiece model, the converter reads that, and the older list of the special tokens."""
-    if vocabulary := result.base.file("tokenizer.model"):
-        shutil.copyfile(vocabulary, folder / vocabulary.name)
-        added = {
-            token.pop("id"): token for token in json.loads(result.files[files.TOKENIZER])["added_tokens"]
-        }
-        settings = json.loads((path := folder / "tokenizer_config.json").read_bytes())
-        path.write_bytes(files.to_json(settings | {"added_tokens_decoder": added}))

@@ -14,11 +14,10 @@ from ringlet._recipe import Resources
 from ringlet._results.adapter import Adapter
 from ringlet._results.result import Result
 from ringlet.torch._stage import devices
-from ringlet.torch._stage.hf import four_bits
+from ringlet.torch._stage.hf import architecture, four_bits
 
 log = logging.getLogger("ringlet")
 
-BASE, RESULT = "base", "result"
 # For the cache of keys and values, the activations and the logits, as a share of the weights.
 _MARGIN = 1.1
 _NF4_BYTES = 0.52
@@ -33,18 +32,14 @@ def load(result: Result, resources: Resources, compare: bool) -> dict[str, Calla
     device = devices.choose(resources.device)
     origins = [result.weights, result.base] if result.full and compare else [result.weights]
     form = _fitting(result, origins, (resources.memory or devices.usable(device)) - devices.used(device))
-    if not result.full:
-        Adapter(result)  # It refuses a base with other layers, which peft might take in silence.
-    tuned, *others = (_pretrained(origin, form, device) for origin in origins)
     if result.full:
-        return ({BASE: lambda: others[0]} if compare else {}) | {RESULT: lambda: tuned}
-    adapted = peft.PeftModel.from_pretrained(tuned, str(result.folder), torch_device=str(device))
-
-    def switched(on: bool) -> Any:
-        (adapted.base_model.enable_adapter_layers if on else adapted.base_model.disable_adapter_layers)()
-        return tuned
-
-    return ({BASE: lambda: switched(False)} if compare else {}) | {RESULT: lambda: switched(True)}
+        both = [_pretrained(origin, form, device) for origin in origins]
+        return ({"base": lambda: both[1]} if compare else {}) | {"result": lambda: both[0]}
+    Adapter(result)  # It refuses a base with other layers, which peft might take in silence.
+    model = _pretrained(result.base, form, device)
+    lora = peft.PeftModel.from_pretrained(model, str(result.folder), torch_device=str(device)).base_model
+    base = {"base": lambda: lora.disable_adapter_layers() or model} if compare else {}
+    return base | {"result": lambda: lora.enable_adapter_layers() or model}
 
 
 def _fitting(result: Result, origins: list[Origin], room: int) -> dict[str, Any]:
@@ -77,18 +72,9 @@ def _fitting(result: Result, origins: list[Origin], room: int) -> dict[str, Any]
 def _pretrained(origin: Origin, form: dict[str, Any], device: torch.device) -> Any:
     """Of the class that an adapter's names are for. Settings that could name code are not passed on."""
     config = configure(origin.settings)
-    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    kind = whole if not causal or (whole and whole.__name__ in (config.architectures or ())) else causal
-    model = kind.from_pretrained(
-        origin.folder,
-        config=config,
-        generation_config=transformers.GenerationConfig(),
-        device_map=device,
-        use_safetensors=True,
-        trust_remote_code=False,
-        **form,
-    )
+    kind: Any = type(architecture.as_saved(architecture.build(config, torch.float32, empty=True), config))
+    safe = {"config": config, "generation_config": transformers.GenerationConfig(), "use_safetensors": True}
+    model = kind.from_pretrained(origin.folder, device_map=device, trust_remote_code=False, **safe, **form)
     for module in model.modules():  # bitsandbytes repacks weights for some CPUs, and fails on these shapes.
         if hasattr(module, "quant_state") and (module.in_features % 64 or module.out_features % 32):
             module.support_avx512bf16_for_cpu = False

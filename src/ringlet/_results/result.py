@@ -42,12 +42,11 @@ class Result:
             self.adapter_config = files.settings(output.ADAPTER_CONFIG, config)
         #: The weights that are the result, or that its adapter goes on.
         self.weights = model or self.base
-        with naming(folder):
-            #: All that a model folder needs beside its weights.
-            self.files = self.weights.files(self.tokenizer)
-            if (own := folder / endings.GENERATION).is_file():
-                self.files[own.name] = own.read_bytes()
-            generation = endings.generation_settings(self.weights, self.files)
+        #: All that a model folder needs beside its weights.
+        self.files = self.weights.files(self.tokenizer)
+        if (own := folder / endings.GENERATION).is_file():
+            self.files[own.name] = own.read_bytes()
+        generation = endings.generation_settings(self.weights, self.files)
         self.stopping = endings.stopping_for(self.weights, self.tokenizer, generation, look=False)
         self.stop = sorted(self.stopping.ids)
         self.files[endings.GENERATION] = files.to_json(generation | {"eos_token_id": self.stop})
