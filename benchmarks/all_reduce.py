@@ -49,7 +49,7 @@ def main(contenders, sizes, dtypes, hosts, processes, rates, rounds, pin, json_f
     contenders = [name for name in contenders if name not in left_out]
 
     report = {"machine": harness.machine(), "versions": _versions(), "pinned": pin, "left_out": left_out}
-    report |= {"kernels": _kernels.implementation(), "executor": _collectives.executor_name(), "results": []}
+    report |= {"kernels": _kernels.implementation, "executor": _collectives.executor_name(), "results": []}
     print(f"{report['machine']}; {report['kernels']} kernels, {report['executor']} executor.")
     for count, each in itertools.product(hosts, processes):
         # The others have one port for each address.

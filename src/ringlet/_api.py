@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import TracebackType
 from typing import Any, Literal, Self
 
 from ringlet._checkpoints.checkpoints import Checkpoints
@@ -47,7 +46,7 @@ class Group(Collectives):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._dispatcher.close(error, finish=error is None)
 
     @property
@@ -82,10 +81,7 @@ class Group(Collectives):
         Raises `MismatchError` if this process's state has another shape than the group's, `QuorumLost` if too
         few members remain, and `JoinTimeout` or `Evicted` if the group does not take this process in.
         """
-        loop = new_loop(
-            self, count, state, checkpoint, checkpoint_every, drift_every, save_frozen=save_frozen
-        )
-        return iter(loop)
+        return iter(new_loop(self, count, state, checkpoint, checkpoint_every, drift_every, save_frozen))
 
     def metrics_snapshot(self) -> Metrics:
         return self._dispatcher.engine.stats.snapshot()
@@ -110,8 +106,7 @@ def new_loop(
     checkpoint: str | os.PathLike[str] | None,
     checkpoint_every: int,
     drift_every: int | None,
-    *,
-    save_frozen: bool = True,
+    save_frozen: bool,
 ) -> Loop:
     count = whole("count", count, least=0)
     checkpoint_every = whole("checkpoint_every", checkpoint_every, least=1)
@@ -121,12 +116,8 @@ def new_loop(
     group._end_saving(None)
     wrapped = State({} if state is None else state)
     checkpoints = None if checkpoint is None else Checkpoints(checkpoint, save_frozen=save_frozen)
-    return loop_on_store(
-        group,
-        wrapped,
-        checkpoints,
-        LoopSchedule(count, checkpoint_every if checkpoints else None, drift_every),
-    )
+    schedule = LoopSchedule(count, checkpoint_every if checkpoints else None, drift_every)
+    return loop_on_store(group, wrapped, checkpoints, schedule)
 
 
 def loop_on_store(group: Group, state: State, store: Store | None, schedule: LoopSchedule) -> Loop:

@@ -49,7 +49,8 @@ def family(name):
 
 
 def source(rows):
-    return Source(records([Row(f"line {number}", row) for number, row in enumerate(rows, 1)])[0], [], [])
+    table = [Row(f"line {number}", row) for number, row in enumerate(rows, 1)]
+    return Source(records(table, (), lenient=False, file="")[0], [], [])
 
 
 def encode(rows, tokenizer, stops=(), max_length=5000, learnable=lambda token: True, **options):

@@ -29,7 +29,7 @@ def plain_losses(model_folder, data_file, output, steps):
     """Of the recipe in `output`. From ringlet come only the examples and the adapter's random start."""
     recipe = json.loads(Path(output, "run.json").read_text())["recipe"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
-    source, stopping = data.load(data_file), Stopping(tokenizer)
+    source, stopping = data.load(data_file), Stopping(tokenizer, (), lambda _: True)
     examples = encode(source, tokenizer, stopping, recipe["max_length"], recipe["seed"]).training
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     if rank := recipe["lora_rank"]:

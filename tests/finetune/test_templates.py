@@ -161,7 +161,7 @@ def test_an_answer_ends_in_a_token_that_the_model_can_learn_and_stops_on():
 
 def test_the_token_that_opens_the_next_turn_joins_the_stop_tokens():
     tokenizer, _ = family("glm4moe")
-    stopping = Stopping(tokenizer)
+    stopping = Stopping(tokenizer, (), lambda _: True)
     (passage,), _ = rendering.Renderer(tokenizer, stopping, 100).passages(source([ROWS[0][0]]).training[0])
     assert passage.text.endswith("Quay.<|user|><|endoftext|>")
     assert set(tokenizer.convert_ids_to_tokens(stopping.ids)) == {"<|user|>", "<|endoftext|>"}

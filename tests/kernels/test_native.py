@@ -15,7 +15,7 @@ from ringlet._kernels import low_rank, twin
 from ringlet._kernels.low_rank import Product
 from tests.kernels.cases import CODES, cases
 
-BEST = _kernels.implementation()
+BEST = _kernels.implementation
 
 
 def use(name, monkeypatch):
@@ -186,7 +186,7 @@ def test_low_rank_checks_its_buffers(run):
     ],
 )
 def test_choice_of_implementation(setting, setup, chosen):
-    program = setup + "from ringlet import _kernels; print(_kernels.implementation())"
+    program = setup + "from ringlet import _kernels; print(_kernels.implementation)"
     environment = os.environ | {"RINGLET_KERNELS": setting}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert done.stdout.strip() == chosen, done.stderr

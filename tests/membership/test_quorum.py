@@ -2,7 +2,7 @@ from itertools import combinations, product
 
 import pytest
 
-from ringlet._membership.quorum import is_quorum
+from ringlet._membership.election import is_quorum
 
 
 def subsets(members):

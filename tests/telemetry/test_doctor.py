@@ -30,7 +30,7 @@ def test_a_healthy_pair_shows_each_link_s_speed_and_the_kernels(lab):
     lab.cable(a, b, name="cable0")
     plain, other = a.start(["ringlet", "doctor"], env={"COLUMNS": 200}), doctor(b, RINGLET_KERNELS="numpy")
     page = plain.result(60)
-    assert "No problem found" in page and f"{_kernels.implementation()} kernels" in page
+    assert "No problem found" in page and f"{_kernels.implementation} kernels" in page
     assert "bit/s back, over cable0 to host1" in page and "Mbit/s back, over eth0 to host1" in page
     assert "numpy kernels" in reported(other, notes=[])["slow_kernels"]
 

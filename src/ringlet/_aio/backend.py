@@ -123,9 +123,7 @@ class Backend:
     ) -> AsyncIterator[Step]:
         """As `Group.steps`, for `async for`. Cancelling it between two steps closes the backend."""
         group = await self._ring()
-        loop = new_loop(
-            group, count, state, checkpoint, checkpoint_every, drift_every, save_frozen=save_frozen
-        )
+        loop = new_loop(group, count, state, checkpoint, checkpoint_every, drift_every, save_frozen)
         try:
             step = await finished(in_thread(loop.enter), self._close)
             while step is not None:

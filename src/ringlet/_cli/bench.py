@@ -140,7 +140,7 @@ def measure(settings: Keywords, emit: Emit, sizes: list[int], dtype: str, model:
             {
                 "members": [member.name for member in group.members],
                 "dtype": dtype,
-                "kernels": _kernels.implementation(),
+                "kernels": _kernels.implementation,
                 "executor": _collectives.executor_name(),
             }
         )

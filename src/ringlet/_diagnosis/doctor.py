@@ -75,7 +75,7 @@ def _key(settings: Settings) -> Finding:
 
 def _kernels_in_use() -> Finding:
     cipher = aead.fastest()
-    text = f"{_kernels.implementation()} kernels, {_collectives.executor_name()} executor, "
+    text = f"{_kernels.implementation} kernels, {_collectives.executor_name()} executor, "
     text += f"{cipher.name} at {cipher.bytes_per_second / 1e9:.1f} GB/s"
     if _kernels.native is not None:
         return ok("kernels", text)

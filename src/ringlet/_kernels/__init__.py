@@ -51,13 +51,9 @@ def _load(wanted: str | None) -> tuple[ModuleType | None, str]:
     return module, chosen
 
 
-native, _implementation = _load(os.environ.get("RINGLET_KERNELS", "").strip().lower() or None)
+# Which kernels run: "avx2", "neon", "scalar" or "numpy".
+native, implementation = _load(os.environ.get("RINGLET_KERNELS", "").strip().lower() or None)
 run = twin.run if native is None else native.run
-
-
-def implementation() -> str:
-    """Which kernels run: "avx2", "neon", "scalar" or "numpy"."""
-    return _implementation
 
 
 def code(kind: str, dtype: np.dtype[Any]) -> int:

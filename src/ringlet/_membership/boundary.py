@@ -49,19 +49,16 @@ class Boundary:
         membership.pause_wanted = bool(candidates or membership.skippers) or any(
             map(self._is_worth_a_stop, rivals)
         )
-        if (
-            membership.frozen
-            or membership.parked is None
-            or len(membership.parked_members) < len(view.members)
-        ):
+        step = membership.parked
+        if membership.frozen or step is None or len(membership.parked_members) < len(view.members):
             return
         if self._since is None:
             self._since = self._context.now
-        if self._must_yield(membership.parked, rivals):
+        if self._must_yield(step, rivals):
             membership.yielding = True
             membership.freeze()
             return
-        transferring = self._transfer(membership.parked, candidates)
+        transferring = self._transfer(step, candidates)
         if not (transferring or self._awaits_skippers(self._since) or self._awaits(rivals, self._since)):
             self._release(rivals)
 

@@ -220,11 +220,8 @@ class Core:
         me = self.context.me
         membership, known = self._find(view.group), self._last_view(view.group)
         fresh = view.epoch > self._spent.get(view.group, -1)
-        if (
-            membership is None
-            and (parent := self._find(view.parent))
-            and (me in view.members or sender == me)
-        ):
+        involved = me in view.members or sender == me
+        if membership is None and involved and (parent := self._find(view.parent)):
             # Only the fork that this member promised to in its present epoch holds its true report.
             membership = parent if fresh and parent.frozen and view.epoch == parent.view.epoch + 1 else None
         if membership:

@@ -6,6 +6,7 @@ like a stopped process, which is why the second limit is the long one.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -35,18 +36,13 @@ class Liveness:
         self.silence = silence
         self.stall = stall
         self.now = 0.0
-        self._peers: dict[str, _Peer] = {}
+        self._peers: defaultdict[str, _Peer] = defaultdict(lambda: _Peer(False, self.now, self.now))
         # The peers with a link and no answer overdue. Every event looks at the rest, who are few.
         self._sound: set[str] = set()
 
-    def _peer(self, peer: str) -> _Peer:
-        if peer not in self._peers:
-            self._peers[peer] = _Peer(False, self.now, self.now)
-        return self._peers[peer]
-
     def link_up(self, peer: str) -> None:
         if not self.dead(peer):
-            state = self._peer(peer)
+            state = self._peers[peer]
             # The links that one cut breaks do not reach `silence` together. This one may be just short of
             # it, while another, which returns next, is past it. `contact` cannot tell how long it was down,
             # as the host answers a dial just before the link is up.
@@ -55,7 +51,7 @@ class Liveness:
             self._sound.add(peer)
 
     def link_down(self, peer: str, silent_for: float) -> None:
-        state = self._peer(peer)
+        state = self._peers[peer]
         self._sound.discard(peer)
         state.up = False
         state.contact = self.now - silent_for
@@ -63,10 +59,10 @@ class Liveness:
             state.overdue = state.contact
 
     def host_answered(self, peer: str) -> None:
-        self._peer(peer).contact = self.now
+        self._peers[peer].contact = self.now
 
     def died(self, peer: str, how: str) -> None:
-        state = self._peer(peer)
+        state = self._peers[peer]
         self._sound.discard(peer)
         if not state.death:
             state.death, state.died_in_silence = how, self.silent(peer)
@@ -77,14 +73,14 @@ class Liveness:
         self._sound.discard(peer)
 
     def heard(self, peer: str) -> None:
-        state = self._peer(peer)
+        state = self._peers[peer]
         if state.up:
             state.overdue = None
             self._sound.add(peer)
 
     def probe(self, peer: str) -> bool:
         """Whether to ping `peer` now. At most one ping is outstanding."""
-        state = self._peer(peer)
+        state = self._peers[peer]
         if not state.up or state.overdue is not None or self.now - state.probed < PROBE_INTERVAL:
             return False
         state.overdue = state.probed = self.now
@@ -106,18 +102,18 @@ class Liveness:
 
     def quiet_for(self, peer: str) -> float:
         """For how long an answer has been overdue."""
-        state = self._peer(peer)
+        state = self._peers[peer]
         if state.death:
             return math.inf
         return 0.0 if state.overdue is None else self.now - state.overdue
 
     def silent(self, peer: str) -> bool:
-        state = self._peer(peer)
+        state = self._peers[peer]
         return not state.up and self.now - state.contact >= self.silence
 
     def may_be_asleep(self, peer: str) -> bool:
         """Whether a peer that seems dead is still worth waiting for, where nothing else can be done."""
-        state = self._peer(peer)
+        state = self._peers[peer]
         return state.died_in_silence and self.now - state.contact < self.stall
 
     def healing(self, peers: Iterable[str]) -> bool:
@@ -130,7 +126,7 @@ class Liveness:
 
     def trouble(self, peer: str) -> str:
         """What is wrong with a peer that is not answering, as the rest of a sentence about it."""
-        state = self._peer(peer)
+        state = self._peers[peer]
         if state.death:
             return state.death
         seconds = f"{self.quiet_for(peer):.0f} s"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ringlet._membership.actions import Ended, Ending, Installed, Warn
 from ringlet._membership.context import Context
 from ringlet._membership.departures import Departures
-from ringlet._membership.election import Election
+from ringlet._membership.election import Election, is_quorum
 from ringlet._membership.liveness import REDIAL_TIME
 from ringlet._membership.messages import (
     Absent,
@@ -26,7 +26,6 @@ from ringlet._membership.messages import (
     Ready,
     Report,
 )
-from ringlet._membership.quorum import is_quorum
 from ringlet._membership.strikes import Strikes
 from ringlet._membership.succession import LEFT, next_view
 from ringlet._membership.view import SUBGROUP, Call, Cause, Removal, Terms, View
@@ -43,7 +42,6 @@ class Membership:
     def __init__(self, context: Context, terms: Terms, view: View) -> None:
         self._context = context
         self.terms = terms
-        self.view = view
         # The last operation completed. It never changes while frozen.
         self.done = view.done[view.members.index(context.me)]
         self._pending: Callable[[bool], Call | None] = lambda detailed: None

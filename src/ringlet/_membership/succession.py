@@ -112,9 +112,7 @@ def _joiners(view: View, kept: Mapping[str, Report], ready: Mapping[str, Ready])
     joiners: dict[str, Ready] = {}
     for candidate, claim in sorted(ready.items()):
         fits = candidate not in view.members and len(kept) + len(joiners) < MAX_MEMBERS
-        has_primary = any(other.primary for other in kept.values()) or any(
-            j.primary for j in joiners.values()
-        )
+        has_primary = any(part.primary for parts in (kept, joiners) for part in parts.values())
         fits = fits and not (claim.primary and has_primary)
         # Of two candidates, the one that was ready first may have had no link to the other yet.
         linked = all(other in claim.reach or candidate in joiners[other].reach for other in joiners)

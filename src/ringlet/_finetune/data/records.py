@@ -35,9 +35,7 @@ class Conversation:
 Record = Text | Conversation
 
 
-def records(
-    table: list[Row], given: Given = (), lenient: bool = False, file: str = ""
-) -> tuple[list[Record], list[str]]:
+def records(table: list[Row], given: Given, lenient: bool, file: str) -> tuple[list[Record], list[str]]:
     """The records of one file, and notes on them. Raises `BadData`.
 
     If `lenient`, an absent value is an empty one. `file` goes before the place of each record.

@@ -14,12 +14,7 @@ from ringlet._finetune.data.rows import BadData
 class Stopping:
     """Changes the tokenizer's `eos_token`, if it has none that can be learnt."""
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        configured: Sequence[int] = (),
-        learnable: Callable[[int], bool] = lambda _: True,
-    ) -> None:
+    def __init__(self, tokenizer: Any, configured: Sequence[int], learnable: Callable[[int], bool]) -> None:
         """`configured` are the tokens on which the model's own settings stop generation."""
         self._tokenizer, self._learnable = tokenizer, learnable
         known = [tokenizer.eos_token_id, *configured]

@@ -25,16 +25,9 @@ size_t ringlet_operand_bytes(int code, int operand, size_t count);
 void ringlet_run_kernel(int code, void *out, const void *a, const void *b, void *aux, size_t count,
                         const double *coefficients);
 
-enum {
-    RINGLET_FIND_LEFT,
-    RINGLET_FIND_RIGHT,
-    RINGLET_EXPAND,
-    RINGLET_SUBTRACT,
-    RINGLET_ORTHONORMALIZE,
-    RINGLET_LOW_RANK_STEPS
-};
+enum { RINGLET_LOW_RANK_STEPS = 5 };
 
-/* Runs one of PowerSGD's products, checking nothing. They do not stream: see low_rank.py. */
+/* Runs one of PowerSGD's products, checking nothing. They do not stream. low_rank.py numbers them. */
 void ringlet_run_low_rank(int step, float *matrix, float *left, float *right, size_t rows, size_t columns,
                           size_t rank);
 
