@@ -90,7 +90,7 @@ def member(folder, size, gigabytes, steps, examples, tokens, slowdown=1, cold=Fa
 def model_and_lab(shape, kept, **changes):
     harness.enter_private_network()
     with tempfile.TemporaryDirectory() as scratch, Lab() as lab:
-        (folder := Path(kept or scratch, "model")).mkdir(parents=True, exist_ok=True)
+        (folder := Path(kept or scratch, "model").resolve()).mkdir(parents=True, exist_ok=True)
         if not (folder / "config.json").exists():
             lab.host().start(shapes.write_model, str(folder), shape, **changes).result(PATIENCE)
 
@@ -285,7 +285,7 @@ def paper():
             )
             rows.append([shape, 4 if in_4_bits else 16, least, resident])
             print(f"{shape} in {rows[-1][1]} bits on {several} GB:", on_paper(shape, several, in_4_bits))
-    print_table("The smallest single card", ["Shape", "Bits", "Streamed (GB)", "Layers resident (GB)"], rows)
+    print_table("The smallest single card", ["Shape", "Bits", "Streamed (GB)", "Streams no layer (GB)"], rows)
 
 
 if __name__ == "__main__":
