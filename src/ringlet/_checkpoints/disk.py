@@ -34,11 +34,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
     # Network and FUSE file systems often refuse this, and the file is in place all the same.
     with contextlib.suppress(OSError):
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            _sync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(directory)
+
+
+def sync(path: Path) -> None:
+    """Make a file, or a folder's list of files, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _sync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def matching(directory: Path, name: re.Pattern[str]) -> list[tuple[re.Match[str], Path]]:

@@ -92,7 +92,7 @@ class Member:
 
     def take_part(self) -> None:
         """In one job. Raises `KeyboardInterrupt` if the user ends it here, or its own job is stopped."""
-        self._has_job, self._interrupts = False, Interrupts(starter=self.start is not None)
+        self._blames_job, self._interrupts = False, Interrupts(starter=self.start is not None)
         devices.choose(self.resources.device)  # A wrong one is refused before others count on this machine.
         leave_out_program()  # The machines' options differ, and they compare their jobs instead.
         try:
@@ -104,7 +104,7 @@ class Member:
                 raise
             self.reporter.say("This machine has left the job." if self._pressed else "The job was stopped.")
         except (RingletError, ValueError) as error:
-            if not (self.stays and self._has_job):
+            if not (self.stays and self._blames_job):
                 raise
             log.error("%s", printable(str(error), 2000))
             time.sleep(PAUSE_AFTER_ERROR * (not self._pressed))
@@ -147,8 +147,8 @@ class Member:
             job = replace(job, description=structs.replace(job.description, run=output.run if output else ""))
         else:
             reporter.say("Looking for a job...")
+            self._blames_job = True
             (job, giver), origin = receive_job(exchange, math.inf if self.stays else given.timeout), None
-            self._has_job = True
             reporter.say(f"Got the job from {engine.node.name(giver)}.")
             stack.enter_context(dropping_without(giver, engine.node, interrupts.throw))
             # This machine may have another release of transformers. The others must not count on it then.

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import msgspec
 
+from ringlet._checkpoints import disk
 from ringlet._errors import MismatchError, RingletError
 from ringlet._pipeline.progress import FOLDER, Version
 from ringlet._recipe import differences
@@ -133,11 +134,7 @@ class Snapshots:
         if self.durable and (folder := self._root / version.folder).exists():
             with self._disk(self._root):
                 for path in (*folder.glob("[!.]*"), folder, self._root):
-                    descriptor = os.open(path, os.O_RDONLY)
-                    try:
-                        os.fsync(descriptor)
-                    finally:
-                        os.close(descriptor)
+                    disk.sync(path)
 
     def prune(self, newest: Version, keep: Collection[Version]) -> None:
         for version in self.holdings():
