@@ -16,14 +16,16 @@ from msgspec import Meta, inspect
 
 from ringlet._text import printable
 
-LORA_LR, FULL_LR = 2e-4, 2e-5
+LORA_LR, FULL_LR, DPO_LR, WARMUP = 4e-4, 2e-5, 1e-5, 0.05
 MAX_LENGTH = 1024
 
 Split = Literal["auto", "data", "pipeline"]
 Method = Literal["auto", "bf16", "int8"]
+Decay = Literal["constant", "linear", "cosine"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 Digest = Annotated[str, Meta(pattern=r"^([0-9a-f]{64})?\Z")]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
+Steps = Annotated[int, Meta(ge=1, le=10**9)]
 Amount = Annotated[float, Meta(ge=0)]
 
 
@@ -57,22 +59,23 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         Option(Role.INPUT, "Such as prompt=sentence,completion=record,ignore=id.", "ROLE=NAME,..."),
     ] = None
     validation: Annotated[str | None, Option(Role.INPUT, "Examples to hold out. [5% of DATA]", "DATA")] = None
+    validate_every: Annotated[Steps | None, Option(Role.ADJUSTABLE, "Steps. [a tenth of all]", "N")] = None
     subset: Annotated[str | None, Option(Role.INPUT, "Of a data set that has several.", "NAME")] = None
     data_split: Annotated[str | None, Option(Role.INPUT, "The split to train on. [train]", "NAME")] = None
     max_examples: Annotated[
         Annotated[int, Meta(ge=1, le=10**6)] | None, Option(Role.INPUT, "Read only the first rows.", "N")
     ] = None
-    steps: Annotated[
-        int, Meta(ge=1, le=10**9), Option(Role.ADJUSTABLE, "Steps to make, in place of --epochs.", "N")
-    ] = 1
+    steps: Annotated[Steps, Option(Role.ADJUSTABLE, "Steps to make, in place of --epochs.", "N")] = 1
     epochs: Annotated[Positive, Option(Role.INPUT, "Passes over the data. [3]", "N")] = 3.0
     batch_size: Annotated[
         int, Meta(ge=1, le=65_536), Option(Role.IDENTITY, "Examples in a step, over all machines. [16]", "N")
     ] = 16
     lr: Annotated[
-        Positive, Option(Role.ADJUSTABLE, f"Learning rate. [{LORA_LR:g}, or {FULL_LR:g} with --full]", "RATE")
-    ] = LORA_LR
-    weight_decay: Annotated[Amount, Option(Role.ADJUSTABLE)] = 0.0
+        Positive, Option(Role.ADJUSTABLE, f"Rate. [{LORA_LR:g}; full {FULL_LR:g}; dpo {DPO_LR:g}]", "RATE")
+    ] = 2e-4
+    schedule: Annotated[Decay, Option(Role.ADJUSTABLE, "How the rate falls. [linear]")] = "constant"
+    warmup: Annotated[Amount, Option(Role.ADJUSTABLE, f"Steps, or a share of them. [{WARMUP}]", "N")] = 0.0
+    weight_decay: Annotated[Amount, Option(Role.ADJUSTABLE, "AdamW's. [0]", "X")] = 0.0
     max_grad_norm: Annotated[Amount | None, Option(Role.ADJUSTABLE)] = 1.0
     seed: Annotated[int, Meta(ge=0), Option(Role.IDENTITY, "For the order and the adapter. [0]", "N")] = 0
     max_length: Annotated[
@@ -82,6 +85,13 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     lora_rank: Annotated[Annotated[int, Meta(ge=1, le=4096)] | None, Option(Role.IDENTITY, "[16]", "N")] = 16
     #: Whether a linear map within a router of experts gets an adapter. A new run's do not.
     lora_routers: Annotated[bool, Option(Role.INPUT)] = True
+    lora_alpha: Annotated[Positive | None, Option(Role.IDENTITY, "[twice the rank]", "N")] = None
+    lora_dropout: Annotated[float, Meta(ge=0, lt=1), Option(Role.ADJUSTABLE, "[0]", "P")] = 0.0
+    lora_targets: Annotated[str | None, Option(Role.IDENTITY, "As q_proj,head. [all-linear]", "NAMES")] = None
+    adapter: Annotated[str | None, Option(Role.INPUT, "Start from this peft adapter.", "DIR")] = None
+    adapter_digest: Annotated[Digest, Option(Role.IDENTITY)] = ""
+    objective: Annotated[Literal["sft", "dpo"], Option(Role.IDENTITY, "dpo tunes preferences. [sft]")] = "sft"
+    beta: Annotated[Positive, Option(Role.IDENTITY, "How close dpo stays to its start. [0.1]", "X")] = 0.1
     split: Annotated[Split, Option(Role.ADJUSTABLE, "How machines share the work. [auto]")] = "auto"
     dtype: Annotated[Dtype, Option(Role.IDENTITY, "Of frozen weights. float32 is exact. [as stored]")] = (
         "float32"
@@ -94,6 +104,23 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         """From a program's arguments. Raises `TypeError` or `ValueError`."""
         return cls(**{name: checked(name, value) for name, value in keywords.items()})
 
+    def check(self) -> None:
+        """Raises `ValueError` for a setting that the others would leave without effect."""
+        dpo, of_lora = self.objective == "dpo", self.lora_alpha or self.lora_dropout or self.lora_targets
+        if self.lora_rank is None and (dpo or of_lora):
+            raise ValueError("DPO, and LoRA's alpha, dropout and targets, need an adapter: give it a rank.")
+        if self.lora_dropout if dpo else self.beta != Recipe().beta:
+            raise ValueError("DPO trains without dropout." if dpo else "Only the objective dpo has a beta.")
+
+    def lr_share(self, index: int) -> float:
+        """At the step with this index. Neither the first step's nor the last one's is 0."""
+        rising = math.ceil(self.warmup * self.steps if self.warmup < 1 else self.warmup)
+        if index < rising:
+            return (index + 1) / (rising + 1)
+        done = (index - rising) / max(self.steps - rising, 1)
+        shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return shares[self.schedule]
+
     def facts(self, roles: Collection[Role] = (Role.IDENTITY, Role.ADJUSTABLE)) -> dict[str, str]:
         """By default, what must be equal on all members."""
         return {name: str(getattr(self, name)) for name, option in OPTIONS.items() if option.role in roles}
@@ -101,9 +128,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     def differences(self, other: "Recipe", *roles: Role) -> list[str]:
         """Phrases for the command's user, on how `other`, which is "there", differs from this one."""
         theirs, ours = other.facts(roles), self.facts(roles)
-        # The same file gives other examples under another model, seed or length.
-        alike = (other.model, other.seed, other.max_length) == (self.model, self.seed, self.max_length)
-        phrases = {"model": "the model", "examples": "the data" * alike}
+        # The same file gives other examples under another model, seed, length or objective.
+        alike = all(theirs.get(key) == ours.get(key) for key in ("model", "seed", "max_length", "objective"))
+        phrases = {"model": "the model", "examples": "the data" * alike, "adapter_digest": "--adapter"}
         if (other.lora_rank is None) != (self.lora_rank is None):
             phrases["lora_rank"] = f"--full (given {'there' if other.lora_rank is None else 'here'} only)"
         found = (

@@ -1,6 +1,7 @@
 """What transformers and peft give by themselves, and the reading of the command's JSON lines."""
 
 import json
+import math
 from pathlib import Path
 
 import peft
@@ -25,8 +26,11 @@ def losses(output):
     return {event["step"]: event["loss"] for event in steps}
 
 
-def plain_losses(model_folder, data_file, output, steps):
-    """Of the recipe in `output`. From ringlet come only the examples and the adapter's random start."""
+def plain_losses(model_folder, data_file, output, steps, shares=None):
+    """Of the recipe in `output`. From ringlet come only the examples and the adapter's random start.
+
+    `shares` are those of the rate at each step, if they are not the recipe's.
+    """
     recipe = json.loads(Path(output, "run.json").read_text())["recipe"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
     source, stopping = data.load(data_file), Stopping(tokenizer, (), lambda _: True)
@@ -34,18 +38,23 @@ def plain_losses(model_folder, data_file, output, steps):
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     if rank := recipe["lora_rank"]:
         gpt2 = model.config.model_type == "gpt2"
-        model = peft.get_peft_model(
-            model,
-            peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=gpt2),
-        )
-        start = peft.get_peft_model_state_dict(model).items()
+        targets = recipe["lora_targets"].split(",") if recipe["lora_targets"] else "all-linear"
+        settings = {"r": rank, "lora_alpha": recipe["lora_alpha"] or 2 * rank, "target_modules": targets}
+        model = peft.get_peft_model(model, peft.LoraConfig(**settings, fan_in_fan_out=gpt2))
+        start = peft.get_peft_model_state_dict(model, save_embedding_layers=False).items()
         peft.set_peft_model_state_dict(
             model, {name: lora.initial(name, t.shape, recipe["seed"]) for name, t in start}
         )
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, found = torch.optim.AdamW(trained, recipe["lr"], weight_decay=0), {}
+    optimizer, found = torch.optim.AdamW(trained, recipe["lr"], weight_decay=recipe["weight_decay"]), {}
+    rising = math.ceil(recipe["warmup"] * (recipe["steps"] if recipe["warmup"] < 1 else 1))
+    (falling,) = transformers.get_scheduler(recipe["schedule"], optimizer, rising, recipe["steps"]).lr_lambdas
+    shares = shares or [
+        (step + 1) / (rising + 1) if step < rising else falling(step) for step in range(steps)
+    ]
     for step in range(steps):
+        optimizer.param_groups[0]["lr"] = recipe["lr"] * shares[step]
         loss = _loss(model, examples.batch(step, recipe["batch_size"], recipe["seed"]))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)

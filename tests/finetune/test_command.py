@@ -43,7 +43,7 @@ def test_on_real_text_the_validation_loss_falls_and_peft_reproduces_it(tmp_path)
     options = ["--steps", "4", "--batch-size", "2", "--max-length", "24", "--lr", "0.001", "--json"]
     result = here(model, text, *options, "--output", tmp_path)
     assert result.exit_code == 0, result.output
-    before, after = (event["validation_loss"] for event in events(result.stdout, "validation"))
+    before, *_, after = (event["validation_loss"] for event in events(result.stdout, "validation"))
     assert after < before - 0.01 and after == pytest.approx(validation_loss(tmp_path), abs=1e-4)
     assert json.loads((tmp_path / "adapter_config.json").read_text())["base_model_name_or_path"] == model
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")

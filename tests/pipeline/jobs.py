@@ -48,6 +48,19 @@ def batches(index, count=5):
     return made
 
 
+def pairs(index):
+    """Micro-batches of one pair and of two: chosen rows, and then rejected ones with the same prompts."""
+    made = []
+    for count in 1, 2, 2:
+        random = torch.Generator().manual_seed(10 * index + len(made))
+        ids = torch.randint(3, VOCABULARY, (2 * count, 14), generator=random)
+        ids[count:, :4] = ids[:count, :4]
+        mask = torch.arange(14) < torch.randint(6, 15, (2 * count, 1), generator=random)
+        labels = ids.masked_fill(~mask | (torch.arange(14) < 4), -100)
+        made.append({"input_ids": ids, "attention_mask": mask.long(), "labels": labels})
+    return made
+
+
 VALIDATION = batches(10_000)
 PROMPT = [5, 6, 7]
 
@@ -65,7 +78,7 @@ def plain_loop(folder, steps, adapters=None, dtype=torch.float32):
     if adapters:
         settings, tensors = adapters
         model = peft.get_peft_model(model, peft.LoraConfig(**settings))
-        assert set(tensors) == set(peft.get_peft_model_state_dict(model))
+        assert set(tensors) == set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
         peft.set_peft_model_state_dict(model, tensors)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, losses = torch.optim.AdamW(trained, weight_decay=WEIGHT_DECAY), []
@@ -89,7 +102,8 @@ def mean_loss(model, micro_batches):
 def pipeline(group, folder, **settings):
     from ringlet.torch import Pipeline
 
-    return Pipeline(group, folder, batches, VALIDATION, **{"lr": lr, "weight_decay": WEIGHT_DECAY} | settings)
+    data = (pairs, pairs(10_000)) if settings.get("objective") == "dpo" else (batches, VALIDATION)
+    return Pipeline(group, folder, *data, **{"lr": lr, "weight_decay": WEIGHT_DECAY} | settings)
 
 
 def gathered(pipe):

@@ -52,10 +52,10 @@ def examples(lengths=(12, 3, 7, 9, 2, 11)):
     ]
 
 
-def loaded(folder, dtype="float32", device=CPU, convert=lambda weights: weights):
+def loaded(folder, dtype="float32", device=CPU, convert=lambda weights: weights, **settings):
     """With adapters that are not at zero, so that each has a gradient."""
     weights = convert(of_language_model(folder, verified_layout))
-    model, _ = arguments.model(weights, None, None, Recipe(lora_rank=4, dtype=dtype), device)
+    model, _ = arguments.model(weights, None, None, Recipe(lora_rank=4, dtype=dtype, **settings), device)
     random, trained = torch.Generator().manual_seed(1), {}
 
     def read(name):
@@ -86,7 +86,7 @@ def ours(model, trained, capacity, how=Pass()):  # noqa: B008
 def plain(folder, model, trained):
     """An example at a time, in float32."""
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    adapted = peft.get_peft_model(base, peft.LoraConfig(**model.adapter_config))
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**model.adapters.config))
     peft.set_peft_model_state_dict(adapted, {name: tensor.detach() for name, tensor in trained.items()})
     (loss := jobs.mean_loss(adapted, examples())).backward()
     found = {
@@ -183,7 +183,7 @@ def test_a_packed_step_makes_a_tenth_of_the_calls_of_a_plain_loop(tmp_path):
 
     model, _ = loaded(folder := jobs.save_model(tmp_path, "qwen3", num_hidden_layers=6))
     base, step = transformers.AutoModelForCausalLM.from_pretrained(folder), examples(range(5, 21))
-    adapted = peft.get_peft_model(base, peft.LoraConfig(**model.adapter_config))
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**model.adapters.config))
     with Count() as packed:
         one_pass(model, step, 256)
     with Count() as in_turn:

@@ -10,13 +10,13 @@ import pytest
 
 from lab import Lab, needs_module, needs_namespaces, wait_until
 
-needs_module("torch", "transformers", "peft")
+needs_module("torch", "transformers", "peft", "trl")
 
 import safetensors.torch  # noqa: E402
 import torch  # noqa: E402
 
 import ringlet  # noqa: E402
-from tests.pipeline import jobs, members, modules  # noqa: E402
+from tests.pipeline import jobs, members, modules, preferences  # noqa: E402
 from tests.training.dictated import INT8, ROUNDS, SPARSE, WHOLE  # noqa: E402
 
 close = functools.partial(pytest.approx, abs=1e-4)
@@ -173,6 +173,30 @@ def test_each_stage_is_killed_at_a_random_moment_and_a_newcomer_takes_a_share(
     newest = outcomes[victim]
     assert (newest["started"], newest["before"], newest["reports"][-1][2]) == (15, None, 3)
     assert "nothing" not in newest["plans"][-1]["holds"]
+
+
+@pytest.mark.parametrize("split", ["pipeline", "data"])
+def test_dpo_gives_the_losses_of_trl_through_a_kill(machines, model, tmp_path, split):
+    folder, settings = model("llama"), {"lora_rank": 4, "objective": "dpo"}
+    with ringlet.join(size=1) as group, jobs.pipeline(group, folder, **settings) as pipe:
+        losses = preferences.trl_losses(folder, pipe.adapter_config, jobs.gathered(pipe), 6, tmp_path)
+    outcomes = machines.run(job(folder, 6, split=split, kills=[(2, 1)], sizes=[(4, 2)], **settings))
+    outcomes.remove(None)
+    assert [outcome["losses"] for outcome in outcomes] == [close(losses)] * 2
+
+
+def test_loras_dropout_does_not_depend_on_the_split(machines, model):
+    settings = {"lora_rank": 4, "lora_targets": "all-linear,embedding,head"}
+    alone = []
+    for dropout in 0.0, 0.3:
+        with (
+            ringlet.join(size=1) as group,
+            jobs.pipeline(group, model("llama"), lora_dropout=dropout, **settings) as pipe,
+        ):
+            alone.append([report.loss for report in pipe.train(3)])
+    assert alone[0] != close(alone[1])
+    first, _ = machines.run(job(model("llama"), 3, 2, lora_dropout=0.3, **settings), [{}] * 2)
+    assert first["losses"] == close(alone[1])
 
 
 def test_the_majority_goes_on_past_a_cut_cable_and_the_third_machine_returns(machines, model):

@@ -17,6 +17,7 @@ from ringlet.torch._stage import arithmetic, devices  # noqa: E402
 from ringlet.torch._stage.hf import four_bits, head, language_model, quantizer  # noqa: E402
 from ringlet.torch._stage.units import Pass  # noqa: E402
 from tests.pipeline import jobs  # noqa: E402
+from tests.pipeline.test_controls import save_adapter  # noqa: E402
 from tests.pipeline.test_fast_paths import CPU, assert_close, examples, loaded, ours, plain  # noqa: E402
 
 
@@ -40,6 +41,23 @@ def test_streamed_weights_give_the_plain_loss_and_gradients(tmp_path, kind):
         assert_close(ours(model, trained, 20, Pass(recompute=recompute)), expected)
     matrices = [p for p in model.root.parameters() if p.ndim > 1 and not p.requires_grad]
     assert sum(p.untyped_storage().nbytes() > 4 for p in matrices) == (kind == "gpt2")  # its positions
+
+
+def test_an_adapter_on_a_streamed_table_gets_the_tokens_own_ids(tmp_path):
+    folder = jobs.save_model(tmp_path, "gemma3_text")
+    model, trained = loaded(folder, lora_targets="embedding,head,q_proj")
+    resident = ours(model, trained, 20)
+    stream(model)
+    assert_close(ours(model, trained, 20), resident)
+
+
+def test_a_run_in_4_bits_starts_from_the_adapter_that_it_is_given(tmp_path):
+    _, start = save_adapter(folder := jobs.save_model(tmp_path / "model", "llama", hidden_size=64), tmp_path)
+    with (
+        ringlet.join(size=1) as group,
+        jobs.pipeline(group, folder, adapter=tmp_path, quantize="nf4") as pipe,
+    ):
+        torch.testing.assert_close(jobs.gathered(pipe), start)
 
 
 @pytest.mark.parametrize("recompute", [0, 9])
@@ -82,7 +100,7 @@ def by_bitsandbytes(folder, kind="nf4", nested=True):
 
 
 def assert_as_bitsandbytes(model, trained, base):
-    adapted = peft.get_peft_model(base, peft.LoraConfig(**model.adapter_config)).train()
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**model.adapters.config)).train()
     peft.set_peft_model_state_dict(adapted, {name: tensor.detach() for name, tensor in trained.items()})
     (loss := jobs.mean_loss(adapted, examples())).backward()
     found = {

@@ -65,6 +65,7 @@ def test_from_a_table_to_the_same_answers_in_every_tool(tmp_path, lab, local):
 
     columns = ["--columns", "prompt=sentence,completion=record,system=task"]
     options = [*columns, "--steps", 12, "--batch-size", 4, "--lr", 0.001, "--split", "pipeline", "--size", 2]
+    options += ["--schedule", "constant", "--warmup", 0, "--validate-every", 12]
     desk, laptop = lab.hosts(2)
     first = desk.start(["ringlet", "finetune", MODEL, train, *options, "--json", "--output", out])
     printed, _ = results([first, laptop.start(["ringlet", "finetune", "--join"])], 400)

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import sys
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ringlet._cli.workload import parse_bytes
 from ringlet._extras import require
 from ringlet._finetune.reporter import Event, Reporter
 from ringlet._finetune.request import Request
+from ringlet._finetune.tracking import FIGURES, tracking
 from ringlet._network.security.home import home
 from ringlet._recipe import OPTIONS, Resources, checked, flag, kind_of
 
@@ -43,6 +45,20 @@ memory_option = click.option(
 device_option = click.option(
     "--device", metavar="NAME", help="Such as cpu, mps or cuda:0,cuda:2. [every GPU]"
 )
+
+
+def _config(context: click.Context, parameter: click.Parameter, path: Path | None) -> None:
+    """Its values go in as text, so that they are checked as typed ones are."""
+    names = {each.opts[0].lstrip("-"): each for each in context.command.params if each.expose_value}
+    context.default_map = found = {}
+    try:
+        for key, value in (tomllib.loads(path.read_text("utf-8-sig")) if path else {}).items():
+            if not (option := names.get(key.replace("_", "-"))):
+                raise ValueError(f"there is no option {key!r}")
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            found[str(option.name)] = [text] if option.multiple else text
+    except (OSError, ValueError) as error:
+        raise click.BadParameter(f"{error}.") from None
 
 
 def _recipe_options(callback: Callback) -> Callback:
@@ -70,6 +86,8 @@ def _recipe_options(callback: Callback) -> Callback:
 @click.option("--dry-run", is_flag=True, help="Show the examples and this machine's plan, and train nothing.")
 @memory_option
 @device_option
+@click.option("--report-to", type=click.Choice(["tensorboard", "wandb"]), help="Log from this machine.")
+@click.option("--config", type=Path, callback=_config, is_eager=True, expose_value=False, help="In TOML.")
 @join_options()
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON lines on standard output.")
 def finetune(
@@ -82,6 +100,7 @@ def finetune(
     dry_run: bool,
     memory: int | None,
     device: str | None,
+    report_to: str | None,
     settings: Keywords,
     as_json: bool,
     **options: Any,
@@ -101,17 +120,21 @@ def finetune(
     asked = _request(model, data, joining, given | switches)
     if stay and (output or not joining):
         raise click.UsageError("--stay helps with one job after another, so it needs --join and no --output.")
-    lines, resources = sys.stdout, Resources(device, memory)
+    output, lines, resources = output and output.expanduser(), sys.stdout, Resources(device, memory)
 
     def emit(event: Event) -> None:
-        click.echo(json.dumps(event), file=lines)
+        if as_json:
+            click.echo(json.dumps(event), file=lines)
+        for name in event.keys() & FIGURES if event["event"] in ("step", "validation") else ():
+            track(name, event[name], event.get("step") or event["after"])
 
     with (
         awake(),
         contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext(),
-        Reporter(Console(), emit if as_json else None) as reporter,
+        tracking(None if dry_run else report_to, output or Path()) as track,
+        Reporter(Console(), emit) as reporter,
     ):
-        take_part(asked, output and output.expanduser(), resources, settings, reporter, stay)
+        take_part(asked, output, resources, settings, reporter, stay)
     if stay:  # Only a new process gives back all memory, the device's too.
         sys.stdout.flush()
         os.execv(sys.executable, [sys.executable, "-P", "-m", "ringlet", *sys.argv[1:]])

@@ -45,9 +45,8 @@ def dry_run(asked: Request, source: Source, resources: Resources, reporter: Repo
         form(engine.node, alone.terms(), alone.timeout)
         try:
             with Group(engine) as group:
-                RecipePipeline(
-                    group, listed_only(origin), feed, recipe, resources, Listener(reporter.plan)
-                ).close()
+                (weights := listed_only(origin)).adapter = job.adapter
+                RecipePipeline(group, weights, feed, recipe, resources, Listener(reporter.plan)).close()
         except DoesNotFit as shortage:
             reporter.dry_run(str(shortage))
         else:

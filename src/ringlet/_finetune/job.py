@@ -43,12 +43,15 @@ class Job:
     training: Examples
     validation: Examples
     files: dict[str, bytes]
+    # The safetensors file of the adapter to start from.
+    adapter: bytes = b""
 
     def to_parts(self) -> dict[str, bytes]:
         return {
             "description": msgspec.msgpack.encode(self.description),
             "training": self.training.to_bytes(),
             "validation": self.validation.to_bytes(),
+            **({"adapter": self.adapter} if self.adapter else {}),
             **self.files,
         }
 
@@ -60,12 +63,13 @@ class Job:
         training, validation = (
             Examples.from_bytes(rest.pop(name, b"")) for name in ("training", "validation")
         )
-        safe = files.checked(rest)
+        adapter, recipe = rest.pop("adapter", b""), description.recipe
+        safe, start = files.checked(rest), hashlib.sha256(adapter).hexdigest() if adapter else ""
         tensors = description.original or description.tensors
         digests = model_digest(tensors, safe[files.CONFIG]), examples_digest(training, validation)
-        if digests != (description.recipe.model, description.recipe.examples) or not len(training):
+        if (*digests, start) != (recipe.model, recipe.examples, recipe.adapter_digest) or not len(training):
             raise ValueError("its parts do not belong together")
-        return cls(description, training, validation, safe)
+        return cls(description, training, validation, safe, adapter)
 
 
 def examples_digest(training: Examples, validation: Examples) -> str:

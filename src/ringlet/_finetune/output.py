@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import secrets
 import tempfile
@@ -21,7 +22,7 @@ from ringlet._recipe import Recipe, Role
 from ringlet._version import RELEASE
 
 RECORD = "run.json"
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, BEST = "checkpoints", "best"
 PLOT = "loss.png"
 VALIDATION = "validation.jsonl"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -30,6 +31,7 @@ MODEL = "model.safetensors"
 _RESERVED = (
     RECORD,
     CHECKPOINTS,
+    BEST,
     PLOT,
     VALIDATION,
     ADAPTER,
@@ -132,6 +134,13 @@ class Output:
         if job.hub and job.model_name == self.record.model:
             self.record.commit = job.hub.commit
         self.save_record()
+
+    def best(self) -> tuple[float, int]:
+        """The validation loss and the step of the result in best/."""
+        with contextlib.suppress(OSError, KeyError, msgspec.DecodeError):
+            record = msgspec.json.decode((self.folder / BEST / RECORD).read_bytes(), type=Record)
+            return record.validation_losses[record.steps], record.steps
+        return math.inf, 0
 
     def save_record(self) -> None:
         self.write(RECORD, msgspec.json.format(msgspec.json.encode(self.record)) + b"\n")

@@ -5,6 +5,7 @@ import functools
 import math
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
 from ringlet._finetune import data, endings
@@ -15,13 +16,16 @@ from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.request import Request
 from ringlet._membership.view import Terms
 from ringlet._models import files
+from ringlet._models.config import configure
 from ringlet._models.folder import naming
 from ringlet._models.origin import Origin
 from ringlet._models.tensors import model_digest, stored_dtype
-from ringlet._recipe import FULL_LR, LORA_LR, MAX_LENGTH, Recipe
+from ringlet._recipe import DPO_LR, FULL_LR, LORA_LR, MAX_LENGTH, WARMUP, Recipe
 from ringlet.torch._stage.hf import self_check
+from ringlet.torch._stage.hf.adapters import read_adapter
+from ringlet.torch._stage.hf.language_model import LanguageModel
 from ringlet.torch._stage.hf.quantizer import quantized
-from ringlet.torch._stage.weights import of_hashed
+from ringlet.torch._stage.weights import listed_only, of_hashed
 
 
 def prepare(
@@ -29,6 +33,10 @@ def prepare(
 ) -> tuple[Job, Origin]:
     """The job, and its model. In a dry run the tensors have no digests. Raises `ValueError`."""
     chosen = (stored.defaults() if stored else {}) | asked.given
+    start, decided = read_adapter(path, asked.given) if (path := asked.given.get("adapter")) else (b"", {})
+    chosen |= {"adapter_digest": ""} | decided
+    Recipe(**chosen).check()
+    source = source._replace(paired=chosen.get("objective") == "dpo")
     with contextlib.ExitStack() as stack:
         with naming(asked.model):
             origin = Origin(asked.model, _revision(asked, stored))
@@ -36,11 +44,14 @@ def prepare(
             tokenizer = origin.tokenizer()
             chosen["max_length"] = _max_length(chosen.get("max_length"), origin.config)
             model_files, as_saved = origin.files(tokenizer), (tokenizer.eos_token, tokenizer.chat_template)
-            self_check.verified_layout(files.settings(files.CONFIG, model_files[files.CONFIG]))
+            layout = self_check.verified_layout(files.settings(files.CONFIG, model_files[files.CONFIG]))
             recipe, generation = Recipe(**chosen), endings.generation_settings(origin, model_files)
             # With --full the output layer learns too. A dry run fetches no weight, not even a row.
             here = all((origin.folder / tensor.shard).exists() for tensor in origin.listed)
             look = recipe.lora_rank is not None and (here or not asked.dry_run)
+        if start or recipe.lora_targets:  # A wrong one is refused before any weight is downloaded.
+            (weights := listed_only(origin)).adapter = start
+            LanguageModel(configure(weights.config), layout, weights, recipe, torch.device("cpu"))
         with data.naming(asked.data):
             stopping = endings.stopping_for(origin, tokenizer, generation, look)
             encoded = functools.partial(encode, source, tokenizer, stopping, recipe.max_length, recipe.seed)
@@ -59,16 +70,18 @@ def prepare(
                 reporter.say(f"Reading the weights of {asked.model}...")
             tensors = hashed() if hashed else origin.listed
 
+    rows = len(dataset.training) // (1 + source.paired)
     found = {
         "model": model_digest(tensors, model_files[files.CONFIG]),
         "examples": examples_digest(dataset.training, dataset.validation),
-        "steps": asked.given.get("steps")
-        or math.ceil(recipe.epochs * len(dataset.training) / recipe.batch_size),
+        "steps": asked.given.get("steps") or math.ceil(recipe.epochs * rows / recipe.batch_size),
     }
     defaults = {
-        "lr": LORA_LR if recipe.lora_rank else FULL_LR,
+        "lr": DPO_LR if source.paired else LORA_LR if recipe.lora_rank else FULL_LR,
         "dtype": stored_dtype(tensors),
         "lora_routers": False,
+        "schedule": "linear",
+        "warmup": WARMUP,
     }
     recipe = replace(recipe, **defaults | chosen | found)
     original = []
@@ -78,7 +91,7 @@ def prepare(
     description = Description(
         recipe, terms, origin.name, asked.data, origin.hub, tensors, stop, [*asked.given], original=original
     )
-    return Job(description, dataset.training, dataset.validation, model_files), origin
+    return Job(description, dataset.training, dataset.validation, model_files, start), origin
 
 
 def _revision(asked: Request, stored: Record | None) -> str | None:

@@ -1,6 +1,8 @@
 """Writes what other tools open: a peft adapter or a model folder, its tokenizer and a plot of the loss."""
 
 import json
+import math
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO
 
@@ -32,32 +34,37 @@ def write_result(
     dtype = "F32" if adapter else {name: code for code, name in DTYPES.items()}[description.recipe.dtype]
     kinds = {name: (dtype, tuple(tensor.shape)) for name, tensor in pipeline.trained.items()}
     copied = {} if adapter else {name: weights.tensors[name] for name in pipeline.untrained}
-    with output.writing(names.ADAPTER if adapter else names.MODEL) as file:
-        writer = TensorWriter(
-            file, kinds | {name: (tensor.dtype, tensor.shape) for name, tensor in copied.items()}
-        )
+    kinds |= {name: (tensor.dtype, tensor.shape) for name, tensor in copied.items()}
+    with output.writing(large := names.ADAPTER if adapter else names.MODEL) as file:
+        writer = TensorWriter(file, kinds)
         if not gather(writer.write):
             raise Missed
         weights.fetch(list(copied))
         for name in copied:
             writer.write(name, weights.read(name))
 
-    for name, data in job.files.items():
-        if name == files.CONFIG:
-            settings = {key: value for key, value in weights.config.items() if key != "torch_dtype"}
-            data = files.to_json(settings | {"dtype": description.recipe.dtype})
-        if adapter is None or name != files.CONFIG:
-            output.write(name, data)
+    small = dict(job.files)
     if adapter:
         revision = description.hub.commit if description.hub else None
         base = {"base_model_name_or_path": description.model_name, "revision": revision}
-        output.write(names.ADAPTER_CONFIG, files.to_json(adapter | base))
+        small[names.ADAPTER_CONFIG] = files.to_json(adapter | base)
+        del small[files.CONFIG]
+    else:
+        settings = {key: value for key, value in weights.config.items() if key != "torch_dtype"}
+        small[files.CONFIG] = files.to_json(settings | {"dtype": description.recipe.dtype})
     rows = ({"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in job.validation.all())
-    output.write(names.VALIDATION, "".join(f"{json.dumps(row)}\n" for row in rows).encode())
+    small[names.VALIDATION] = "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+    for name, data in small.items():
+        output.write(name, data)
     output.record.steps = steps
     output.save_record()
     with output.writing(names.PLOT) as file:
         _plot(output.record, file)
+    if output.record.validation_losses.get(steps, math.nan) <= output.best()[0]:
+        # The record says what best/ holds, so it goes last.
+        for name in (large, *small, names.PLOT, names.RECORD):
+            with output.writing(f"{names.BEST}/{name}") as file, (output.folder / name).open("rb") as source:
+                shutil.copyfileobj(source, file)
 
 
 class TensorWriter:
@@ -80,10 +87,8 @@ def _plot(record: Record, file: IO[bytes]) -> None:
 
     figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
     axes = figure.subplots()
-    for label, losses, style in (
-        ("training", record.losses, "-"),
-        ("validation", record.validation_losses, "o-"),
-    ):
+    curves = ("training", record.losses, "-"), ("validation", record.validation_losses, "o-")
+    for label, losses, style in curves:
         if losses:
             axes.plot(*zip(*sorted(losses.items()), strict=True), style, label=label, linewidth=1.2)
     axes.set(xlabel="step", ylabel="loss")

@@ -14,7 +14,7 @@ from ringlet._errors import RingletError
 from ringlet._finetune.batches import Batches
 from ringlet._finetune.exchange import Exchange
 from ringlet._finetune.job import Job
-from ringlet._finetune.output import Output
+from ringlet._finetune.output import BEST, Output
 from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.result import Missed, write_result
 from ringlet._finetune.spares import Spares
@@ -28,7 +28,7 @@ from ringlet.torch._pipeline import Listener, RecipePipeline, gather_saved, run_
 from ringlet.torch._stage.feed import Feed
 
 VALIDATIONS = 10
-LEAST_STEPS_BETWEEN = 20
+LEAST_STEPS_BETWEEN = 3
 # A small model's spare copies are made before the first step. A large one's go on in the background.
 WAIT_FOR_SPARES = 15.0
 
@@ -67,8 +67,8 @@ class Training:
 
     def _train(self, newcomer: bool) -> tuple[str | None, str | None]:
         """Returns the sample answers before and after, as far as this machine knows them."""
-        pipeline, output, steps = self._pipeline, self.output, self.job.description.recipe.steps
-        if pipeline.step > steps:
+        pipeline, output, recipe = self._pipeline, self.output, self.job.description.recipe
+        if pipeline.step > (steps := recipe.steps):
             raise RingletError(
                 f"The run has made {pipeline.step} steps, and this one has only {steps}. Raise --steps."
             )
@@ -83,11 +83,19 @@ class Training:
         self._validate()
         Spares(self.weights, self.exchange, self.reporter).start(0 if newcomer else WAIT_FOR_SPARES)
 
-        every = max(LEAST_STEPS_BETWEEN, steps // VALIDATIONS)
+        # Validation takes no more examples than the steps before it.
+        least = max(LEAST_STEPS_BETWEEN, len(self._batches.validation) // recipe.batch_size)
+        every = recipe.validate_every or max(least, steps // VALIDATIONS)
         for report in pipeline.train(steps):
             self.reporter.step(report, steps)
             if report.step % every == 0 and report.step < steps:
                 self._validate()
+                if output and report.step > output.record.steps:  # A later result is not replaced.
+                    output.record.answer_after = None
+                    with contextlib.suppress(Missed):
+                        self._write(output, report.step, pipeline.gather)
+                else:
+                    pipeline.gather(None)
         self._validate()
         return before, self._answer()
 
@@ -111,6 +119,12 @@ class Training:
             places = run_of(self._pipeline).deliver(write, wanted=wanted)
         member = node.id if node.id in places else next(iter(places))
         machine = None if member == node.id else node.name(member)
+        loss, step = self.output.best() if self.output else (0.0, 0)
+        if step and loss < (last := self._validation_losses.get(recipe.steps, loss)):
+            self.reporter.say(
+                f"The last step is not the best: its validation loss is {last:.4f}, and step {step:,} had "
+                f"{loss:.4f}. The result of that step is in {Path(places.get(node.id, ''), BEST)}"
+            )
         self.reporter.done(recipe.steps, places[member], recipe.lora_rank is None, machine)
 
     def _conclude_early(self, *, write: bool) -> None:

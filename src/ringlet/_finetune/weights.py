@@ -45,7 +45,7 @@ class JobWeights(StoredWeights):
         self._exchange, self._reporter = exchange, reporter
         self._hub = None if description.original else description.hub
         self._receiving = threading.Lock()
-        self.closed = threading.Event()
+        self.closed, self.adapter = threading.Event(), job.adapter
 
     def fetch(self, names: Sequence[str]) -> None:
         """If nobody has a tensor, wait up to `stall_timeout` for a machine that does."""

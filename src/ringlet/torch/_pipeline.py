@@ -26,6 +26,7 @@ from ringlet._settings import whole
 from ringlet.torch._stage import arguments, devices, profile
 from ringlet.torch._stage.feed import Feed, digest_of_all
 from ringlet.torch._stage.hf import costs
+from ringlet.torch._stage.hf.adapters import TARGETS, read_adapter
 from ringlet.torch._stage.hf.language_model import LanguageModel
 from ringlet.torch._stage.hf.quantizer import quantized
 from ringlet.torch._stage.hf.self_check import verified_layout
@@ -135,7 +136,7 @@ class RecipePipeline:
     @property
     def adapter_config(self) -> dict[str, Any] | None:
         """With LoRA: what peft's adapter_config.json should hold."""
-        return self._model.adapter_config if isinstance(self._model, LanguageModel) else None
+        return adapters.config if (adapters := getattr(self._model, "adapters", None)) else None
 
     def train(self, count: int) -> Iterator[Report]:
         """Yield a report of each step until the run has made `count`, and then save.
@@ -144,6 +145,8 @@ class RecipePipeline:
         the report of the latest.
         """
         self._stage.goal = whole("count", count, least=0)
+        if self._stage.recipe.schedule != "constant" and count > (steps := self._stage.recipe.steps):
+            raise ValueError(f"The rate falls to 0 after steps={steps}. Give the Pipeline steps={count}.")
         return self._run.train(self._stage.goal)
 
     def evaluate(self) -> float | None:
@@ -156,7 +159,7 @@ class RecipePipeline:
         """The likeliest next token, `count` times or until it is one of `stop`. For short samples."""
         if not isinstance(self._model, LanguageModel):
             raise TypeError("generate needs a language model.")
-        ids = self._model.prepare({"input_ids": torch.as_tensor(prompt)[None]}).inputs[0].tolist()
+        ids = self._model.prompt(prompt).inputs[0].tolist()
         count, stop = whole("count", count, least=0), sorted(whole("stop", token, least=0) for token in stop)
         return self._run.generate(ids, count, stop)
 
@@ -221,7 +224,10 @@ class Pipeline(RecipePipeline):
         loss: For modules: the mean loss of a micro-batch, from the last module's output and the targets.
         weights: For modules on the meta device: a safetensors file or folder with their state dict.
         lora_rank: For a language model: train adapters of this rank, and not all weights.
+        adapter: The folder of a peft adapter to start from. It decides the rank, alpha and targets.
+        objective: With "dpo", a micro-batch has chosen rows and then as many rejected ones.
         lr: A number, or a function of the step's index.
+        schedule: How the rate falls, to 0 after `steps`. It first rises for `warmup` steps, or that share.
         max_grad_norm: None turns clipping off.
         seed: Seeds the adapters and dropout.
         dtype: Of a language model's frozen weights, by default as stored. With float32 the arithmetic is
@@ -252,7 +258,16 @@ class Pipeline(RecipePipeline):
         loss: Loss | None = None,
         weights: str | os.PathLike[str] | None = None,
         lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        lora_dropout: float = 0.0,
+        lora_targets: str | Sequence[str] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        objective: Literal["sft", "dpo"] = "sft",
+        beta: float = 0.1,
         lr: float | Callable[[int], float] = 1e-4,
+        schedule: Literal["constant", "linear", "cosine"] = "constant",
+        warmup: float = 0.0,
+        steps: int | None = None,
         weight_decay: float = 0.0,
         max_grad_norm: float | None = 1.0,
         seed: int = 0,
@@ -270,9 +285,21 @@ class Pipeline(RecipePipeline):
             raise TypeError(f"group must be what ringlet.join returns, not a {type(group).__name__}.")
         if isinstance(model, str | os.PathLike):
             model = of_language_model(model, verified_layout)
+        targets = lora_targets if isinstance(lora_targets, str | None) else ",".join(lora_targets)
+        lora = {"lora_rank": lora_rank, "lora_alpha": lora_alpha, "lora_targets": targets}
+        given = {name: value for name, value in lora.items() if value}
+        start, lora = (b"", lora) if adapter is None else read_adapter(adapter, given)
+        # Release 0.1.0 put adapters on routers, and did not say so in a checkpoint.
+        records = [*map(Path.read_bytes, Path(checkpoint).glob("step-*/run.json"))] if checkpoint else []
         recipe = Recipe.of(
-            lora_rank=lora_rank,
-            lora_routers=False,
+            **lora,
+            lora_routers=bool(records) and not any(TARGETS.encode() in record for record in records),
+            lora_dropout=lora_dropout,
+            objective=objective,
+            beta=beta,
+            schedule=schedule,
+            warmup=warmup,
+            steps=1 if steps is None else steps,
             weight_decay=weight_decay,
             max_grad_norm=max_grad_norm,
             seed=seed,
@@ -281,14 +308,19 @@ class Pipeline(RecipePipeline):
             split=split,
             compression=compression,
         )
+        recipe.check()
+        if steps is None and (schedule != "constant" or 0 < warmup < 1):
+            raise TypeError("A schedule, or a warmup that is a share, needs steps=, the length of the run.")
         every = None if checkpoint_every is None else whole("checkpoint_every", checkpoint_every, least=1)
         memory = None if memory is None else whole("memory, in bytes,", memory, least=1)
         if quantize:
-            if not (lora_rank and isinstance(model, StoredWeights)):
+            if not (recipe.lora_rank and isinstance(model, StoredWeights)):
                 raise ValueError(
                     "quantize is for the frozen layers of a language model, so it needs lora_rank."
                 )
             model = quantized(model, model.digest, log.info)
+        if isinstance(model, Weights):
+            model.adapter = start
         feed = Feed(batches, validation, lr, example)
         resources = Resources(None if device is None else str(device), memory, checkpoint, every)
         super().__init__(

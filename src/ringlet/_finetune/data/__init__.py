@@ -27,6 +27,8 @@ class Source(NamedTuple):
     # Sentences for the user, on how the data was read.
     notes: list[str]
     max_examples: int | None = None
+    # For DPO: each row gives its chosen example, and then its rejected one.
+    paired: bool = False
 
 
 def load(

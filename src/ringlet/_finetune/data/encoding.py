@@ -6,6 +6,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,6 +28,7 @@ VALIDATION_SHARE = 0.05
 # A text file is tokenised in pieces of this many characters, as a tokenizer takes 100 bytes for each.
 _PIECE = 1 << 20
 _DIVIDED = "made into an example for each answer, as earlier answers look different in a later prompt"
+_UNPAIRED = "read without the rejected answer, which `ringlet finetune --objective dpo` learns from"
 
 T = TypeVar("T")
 # Token ids, and whether each is trained on.
@@ -51,19 +53,25 @@ def encode(
     renderer = Renderer(tokenizer, stopping, max_length, merge_ends=not first_format)
     # The places of the rows of which each remark is true.
     remarks: defaultdict[str, list[str]] = defaultdict(list)
-    cut = f"cut to --max-length {max_length}"
+    cut, paired = f"cut to --max-length {max_length}", source.paired
 
     def rows_of(records: Sequence[Record]) -> Iterator[list[Encoded]]:
         for record in _reporting(records):
+            if not (worse := _worse(record)) and paired:
+                remarks["dropped for lacking a chosen or a rejected answer"].append(record.place)
+                continue
             if isinstance(record, Text) and record.running:
                 yield from ([window] for window in _windows(record.text, tokenizer, max_length))
                 continue
             passages, said = renderer.passages(record)
+            if worse and paired:
+                passages = passages[-1:] + renderer.passages(worse)[0][-1:]
+            said += [_UNPAIRED] if worse and not paired else []
             whole = [tokenise(passage, tokenizer, exact=not first_format) for passage in passages]
             kept = [(ids[:max_length], mask[:max_length]) for ids, mask in whole if mask[:max_length].any()]
             overlong = any(len(ids) > max_length for ids, _ in whole)
-            if kept:
-                said += [cut] * overlong + [_DIVIDED] * (len(kept) > 1)
+            if kept := [] if paired and len(kept) < 2 else kept:
+                said += [cut] * overlong + [_DIVIDED] * (len(kept) > 1 + paired)
             elif overlong:
                 said = [f"dropped, as the prompt alone fills --max-length {max_length}"]
             else:
@@ -97,6 +105,14 @@ def encode(
     dropped = copies + sum(len(places) for what, places in remarks.items() if what.startswith("dropped"))
     training, validation = (Examples.of(list(itertools.chain(*part))) for part in (rows, held))
     return Dataset(training, validation, len(remarks[cut]), dropped, said)
+
+
+def _worse(chat: Record) -> Record | None:
+    if isinstance(chat, Text) or not (chat.answers and chat.rejected):
+        return None
+    messages = chat.messages[: (start := chat.answers[0])] + chat.rejected
+    answers = [at for at in range(start, len(messages)) if messages[at]["role"] == "assistant"]
+    return replace(chat, messages=messages, answers=answers)
 
 
 def _reporting(items: Sequence[T]) -> Iterator[T]:

@@ -75,11 +75,13 @@ class Examples:
     def longest(self) -> int:
         return int(np.diff(self._ends, prepend=0).max(initial=0))
 
-    def batch(self, step: int, size: int, seed: int) -> list[Example]:
+    def batch(self, step: int, size: int, seed: int, together: int = 1) -> list[Example]:
         """The examples of a step, counted from 0. Each pass is shuffled anew, and runs on into the next."""
-        places = (divmod(position, len(self)) for position in range(step * size, (step + 1) * size))
+        count = len(self) // together
+        places = (divmod(position, count) for position in range(step * size, (step + 1) * size))
         return [
-            self[index]
+            self[index * together + part]
             for epoch, group in itertools.groupby(places, key=lambda place: place[0])
-            for index in permute(np.array([at for _, at in group]), len(self), f"{seed} {epoch}".encode())
+            for index in permute(np.array([at for _, at in group]), count, f"{seed} {epoch}".encode())
+            for part in range(together)
         ]

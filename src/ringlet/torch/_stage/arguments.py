@@ -10,7 +10,7 @@ from ringlet._models.config import configure
 from ringlet._recipe import Recipe
 from ringlet.torch._stage.hf import self_check
 from ringlet.torch._stage.hf.language_model import LanguageModel
-from ringlet.torch._stage.hf.objectives import next_token
+from ringlet.torch._stage.hf.objectives import Preference, next_token
 from ringlet.torch._stage.model import Model, Objective
 from ringlet.torch._stage.sequence import MeanLoss, ModuleSequence
 from ringlet.torch._stage.weights import Weights, of_modules
@@ -25,7 +25,8 @@ def model(
             raise TypeError("loss and weights are for a sequence of modules. A language model has its own.")
         config = configure(given.config)
         layout = self_check.verified_layout(given.config)
-        return LanguageModel(config, layout, given, recipe, device), next_token
+        objective = Preference(recipe.beta) if recipe.objective == "dpo" else next_token
+        return LanguageModel(config, layout, given, recipe, device), objective
     if not isinstance(given, Sequence | nn.Sequential | nn.ModuleList):
         raise TypeError(
             "model must be a language model's folder or name, so that each machine loads only its own "

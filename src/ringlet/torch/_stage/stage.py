@@ -21,6 +21,7 @@ from ringlet.torch._stage.feed import Feed, digest_of_all
 from ringlet.torch._stage.gradient_sum import GradientSum
 from ringlet.torch._stage.hf import costs
 from ringlet.torch._stage.hf.language_model import LanguageModel
+from ringlet.torch._stage.hf.objectives import Preference
 from ringlet.torch._stage.model import Model, Objective
 from ringlet.torch._stage.schedule import Schedule
 from ringlet.torch._stage.shard import TorchShard
@@ -72,8 +73,8 @@ class TorchStage:
     _recent: deque[float] = field(default_factory=lambda: deque([0.0], maxlen=2))
 
     def begin_step(self, attempt: Attempt, plan: Plan, index: int) -> None:
-        working = bool(plan.units_of(attempt.me))
-        self._step = _Step(plan, index, self.feed.step(self.model, index), self.feed.rate(index), working)
+        working, lr = bool(plan.units_of(attempt.me)), self.feed.rate(index) * self.recipe.lr_share(index)
+        self._step = _Step(plan, index, self.feed.step(self.model, index), lr, working)
         self.sharing.begin_step(attempt, plan)
         if working:
             self.shard.begin_step()
@@ -202,6 +203,8 @@ class TorchStage:
             Channel(attempt, self.mailbox, form) as channel,
             devices.allocating(),
         ):
+            if isinstance(self.objective, Preference):  # Messages with the same label keep their order.
+                self.objective.run_reference(model, Schedule(model, channel, stages, place, keyed).run)
             if training and isinstance(model, LanguageModel) and work.batches:
                 model.compiler.graphs = len(stages) == 1 and not (
                     stage.recompute or stage.streamed or model.in_4_bits

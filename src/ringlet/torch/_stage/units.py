@@ -88,6 +88,10 @@ class MicroBatch:
     positions: Tensor | None = None
     #: What the layers have kept of earlier tokens, if this continues an example.
     cache: dict[Any, Any] | None = None
+    #: If this only stands for examples that must share a micro-batch: those.
+    parts: tuple["MicroBatch", ...] = ()
+    #: For each pair, the reference model's loss on the chosen example less that on the rejected.
+    reference: Tensor | float = 0.0
 
     @property
     def tensors(self) -> list[Tensor]:

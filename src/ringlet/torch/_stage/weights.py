@@ -21,6 +21,8 @@ class Weights(ABC):
 
     #: The type of the largest tensor in the files.
     dtype = torch.float32
+    #: The safetensors file of an adapter to start from.
+    adapter = b""
 
     def __init__(self, config: dict[str, Any], shapes: Mapping[str, tuple[int, ...]], digest: str) -> None:
         """`config` is what config.json holds. `digest` is the same on every machine with these weights."""

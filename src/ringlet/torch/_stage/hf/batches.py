@@ -1,7 +1,7 @@
 """A language model's micro-batches: checking a program's, taking them apart, and joining examples anew."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -55,6 +55,20 @@ def examples_of(batch: MicroBatch) -> list[MicroBatch]:
     ]
 
 
+def pairs_of(batch: MicroBatch) -> list[MicroBatch]:
+    """The first half of the rows are chosen, and the second rejected. A pair is one term of the loss."""
+    rows, half = examples_of(batch), len(batch.inputs) // 2
+    if len(rows) != 2 * half or not all(row.count for row in rows):
+        raise ValueError(
+            "For DPO a micro-batch has chosen rows and then as many rejected ones, each with a label, and "
+            "padded on the right."
+        )
+    return [
+        replace(a, count=1, tokens=a.tokens + b.tokens, parts=(replace(a, count=1), replace(b, count=0)))
+        for a, b in zip(rows[:half], rows[half:], strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class Joiner:
     #: End to end, or else as rows.
@@ -67,8 +81,10 @@ class Joiner:
         examples = [piece for piece in pieces if piece.mask is None]
         usual = [example for example in examples if example.tokens <= self.alone_beyond]
         group, join = (packing.end_to_end, end_to_end) if self.packs else (packing.in_rows, in_rows)
-        groups = [[usual[n] for n in numbers] for numbers in group([e.tokens for e in usual], capacity)]
+        sizes = [e.tokens if self.packs or not e.parts else 2 * max(p.tokens for p in e.parts) for e in usual]
+        groups = [[usual[n] for n in numbers] for numbers in group(sizes, capacity)]
         groups += [[example] for example in examples if example.tokens > self.alone_beyond]
+        groups = [[part for example in each for part in example.parts or [example]] for each in groups]
         return [*map(join, groups), *(piece for piece in pieces if piece.mask is not None)]
 
 

@@ -49,7 +49,8 @@ def measure(
         for cost, each in zip(chain, slots, strict=True)
     ]
     capacities = (FIXED_CAPACITY,) if model.random else packing.capacities(tokens)
-    return costs, Tokens(tokens, len(examples), max(ids.numel() for ids in large), capacities)
+    most = max(ids.numel() for ids in large) * (together := 1 + model.paired)
+    return costs, Tokens(tokens, len(examples) // together, most, capacities)
 
 
 def compile_layers(
@@ -110,7 +111,7 @@ def _head(model: LanguageModel, labelled: float) -> Cost:
             return score(rows, targets, 1.0)
 
     plain, fused = partial(path, head.by_autograd(table.logits)), partial(path, table.score)
-    if model.adapted and model.layout.plain_head:
+    if model.adapted and model.layout.plain_head and not model.units[-1].changing:
         # It takes a quarter of the memory, so it need not be faster on so small a vocabulary.
         model.fused = trial.gain("the fused loss", plain, fused, model.device, exact=model.exact) > 0.8
     seconds, _ = profile.timed(

@@ -42,7 +42,7 @@ def by_autograd(logits_of: Callable[[Tensor], Tensor]) -> Scorer:
         rows = rows.detach().requires_grad_(scale is not None)
         losses = functional.cross_entropy(logits_of(rows).float(), targets, reduction="none")
         if scale is not None:
-            (losses.sum() * scale).backward()  # type: ignore[no-untyped-call]
+            (losses * scale).sum().backward()  # type: ignore[no-untyped-call]
         return losses.detach(), rows.grad
 
     return score

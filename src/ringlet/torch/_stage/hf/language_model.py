@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from ringlet.torch._stage import devices
 from ringlet.torch._stage.arithmetic import BFLOAT16, EXACT, fastest
 from ringlet.torch._stage.compiler import Compiler
 from ringlet.torch._stage.hf import architecture, attention, batches, head, lora
+from ringlet.torch._stage.hf.adapters import Adapters
 from ringlet.torch._stage.hf.cuts import Cuts, Layout
 from ringlet.torch._stage.hf.stored_names import StoredNames
 from ringlet.torch._stage.model import Model
@@ -31,7 +33,7 @@ class LanguageModel(Model):
     def __init__(
         self, config: Any, layout: Layout, weights: Weights, recipe: Recipe, device: torch.device
     ) -> None:
-        lora_rank, stored = recipe.lora_rank, getattr(torch, recipe.dtype)
+        lora_rank, stored, start = recipe.lora_rank, getattr(torch, recipe.dtype), weights.adapter
         way = EXACT if stored == torch.float32 else fastest(device)
         self._way = way if lora_rank or way == BFLOAT16 else EXACT
         # Adam's small steps would be lost in bfloat16, so weights that are trained stay in float32.
@@ -44,7 +46,7 @@ class LanguageModel(Model):
         self.head: Any = model.get_output_embeddings()
         self._linear_head = type(self.head) is nn.Linear
         model.requires_grad_(lora_rank is None)
-        self.weights, self._names, self._seed = weights, StoredNames(model, weights), recipe.seed
+        self.weights, self._names = weights, StoredNames(model, weights)
         self.identity = {
             "the model's weights": weights.digest,
             "config.json": digest_of_settings(weights.config),
@@ -56,10 +58,13 @@ class LanguageModel(Model):
         # Stored buffers outside the layers. They are small, and `fetch` reads them on every machine.
         self._unread: dict[str, Slot] = {}
         self.units = self._divide(slots_of(model), layout)
-        self.adapter_config: dict[str, Any] | None = None
-        self._adapters: dict[str, Slot] = {}
-        if lora_rank:
-            self._add_adapters(config, layout, lora_rank, recipe.lora_routers)
+        table = model.get_input_embeddings()  # Its adapter goes around this, as `_embed` renumbers the ids.
+        table.forward = partial(self._embed, table, table.forward)
+        self.adapters = Adapters(model, config, layout, self.units, recipe, start) if lora_rank else None
+        self.identity |= self.adapters.identity if self.adapters else {}
+        #: Whether examples come in pairs, of a chosen and a rejected one. There is no dropout then.
+        self.paired = recipe.objective == "dpo"
+        model.train(not self.paired)
         self.untrained = sorted(weights.shapes.keys() - self.trained.keys())
         self._tables: dict[nn.Module, Slot] = {}
         if lora_rank:
@@ -74,10 +79,9 @@ class LanguageModel(Model):
         if layout.packs:
             attention.install(model)
         if lora_rank and self._linear_head:
-            self.head.forward, table = self._linear, model.get_input_embeddings()
-            table.forward = partial(self._embed, table, table.forward)
+            self.head.forward = self._linear
         self._cuts = Cuts(model, layout, self.activations)
-        self.random = architecture.is_random(config)
+        self.random = not self.paired and (architecture.is_random(config) or recipe.lora_dropout > 0)
         self.joiner = batches.Joiner(layout.packs, architecture.fixed_positions(config))
         #: The fast paths, until `costs` has proved others.
         self.kernel: attention.Kernel = attention.in_turn
@@ -93,11 +97,16 @@ class LanguageModel(Model):
         return ", ".join(filter(None, ["4-bit layers" * self.in_4_bits, *paths]))
 
     def prepare(self, batch: Any) -> MicroBatch:
-        return batches.checked(batch, self._known_ids, self.longest)
+        checked = batches.checked(batch, self._known_ids, self.longest)
+        return replace(checked, count=len(batches.pairs_of(checked))) if self.paired else checked
+
+    def prompt(self, tokens: Any) -> MicroBatch:
+        return batches.checked({"input_ids": torch.as_tensor(tokens)[None]}, self._known_ids, self.longest)
 
     def pieces(self, given: list[MicroBatch]) -> list[MicroBatch]:
         """Dropout's masks follow the micro-batches, so with dropout those must not depend on the plan."""
-        examples = [example for batch in given for example in batches.examples_of(batch)]
+        divide = batches.pairs_of if self.paired else batches.examples_of
+        examples = [example for batch in given for example in divide(batch)]
         return self.joiner.join(examples, FIXED_CAPACITY) if self.random else examples
 
     def join(self, pieces: list[MicroBatch], capacity: int) -> list[MicroBatch]:
@@ -106,7 +115,7 @@ class LanguageModel(Model):
     def continuation(self, tokens: list[int], before: MicroBatch | None) -> MicroBatch:
         """What gives the token after `tokens`, if `before` has given the last of them."""
         if not self.layout.packs:  # Its layers may keep more than keys and values.
-            return self.prepare({"input_ids": [tokens]})
+            return self.prompt(tokens)
         positions = torch.arange(len(tokens) - 1 if before else 0, len(tokens))[None]
         ids, cache = torch.tensor(tokens)[positions], before.cache if before else {}
         return MicroBatch(ids, ids, 0, ids.numel(), torch.ones_like(ids), (ids.numel(),), positions, cache)
@@ -116,11 +125,12 @@ class LanguageModel(Model):
         return self.run(units, hidden, batch, how) if units else hidden
 
     def score(
-        self, hidden: Tensor, batch: MicroBatch, how: Pass, scale: float | None
+        self, hidden: Tensor, batch: MicroBatch, how: Pass, scale: float | Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """For each labelled position: a row that depends on `hidden`, and its loss.
 
-        Given a `scale`, also that loss's gradient for the row, times the scale. A trained head gets its own.
+        Given a `scale`, also that loss's gradient for the row, times the scale. A trained head gets its own,
+        and takes a scale for each row too.
         """
         if not batch.count:
             return hidden, hidden.new_zeros(0), None
@@ -136,9 +146,10 @@ class LanguageModel(Model):
             rows = self._run_head(rows, how, until_head=True)
             scorer = self._table().score if self.fused else head.by_autograd(self._linear)
         count, found = -(-len(rows) // head.rows_in_chunk(len(self.head.weight), self.device)), []
-        for chunk in zip(rows.tensor_split(count), targets.tensor_split(count), strict=True):
+        scales: Any = scale.tensor_split(count) if isinstance(scale, Tensor) else [scale] * count
+        for chunk in zip(rows.tensor_split(count), targets.tensor_split(count), scales, strict=True):
             how.check()
-            found.append(scorer(*chunk, scale))
+            found.append(scorer(*chunk))
         losses, gradients = zip(*found, strict=True)
         return rows, torch.cat(losses), None if scale is None else torch.cat(gradients)
 
@@ -176,15 +187,15 @@ class LanguageModel(Model):
             slot.fill(self._names.read(name).to(self.device, slot.meta.dtype))
 
     def initial(self, name: str, *, mapped: bool = False) -> Tensor:
-        if adapter := self._adapters.get(name):
-            return lora.initial(name, adapter.meta.shape, self._seed)
+        if self.adapters and name in self.adapters.slots:
+            return self.adapters.initial(name)
         return self._names.read(name, mapped=mapped)
 
     def writing(self, write: Callable[[str, Tensor], object]) -> Callable[[str, Tensor], object]:
         """Other tools know the names in the model's files, and for an adapter those of its own class."""
-        if not self._adapters:
+        if not (adapters := self.adapters):
             return self._names.writing(write)
-        return lambda name, tensor: write(name.replace(*self._renaming, 1), tensor)
+        return lambda name, tensor: write(adapters.slots[name][0] if name in adapters.slots else name, tensor)
 
     def unload(self, unit: int) -> None:
         super().unload(unit)
@@ -217,14 +228,15 @@ class LanguageModel(Model):
 
     def _linear(self, rows: Tensor) -> Tensor:
         with self.arithmetic():
-            return self._table().logits(rows)
+            logits = self._table().logits(flat := rows.flatten(0, -2))
+            return lora.added(self.head, flat, logits).view(*rows.shape[:-1], -1)
 
     def _keep_as_stored(self, stored: torch.dtype) -> None:
         """The layers' frozen matrices, and the two tables. The other tensors are small."""
         tables = {self.head, self.root.get_input_embeddings()} if self._linear_head else set()
         for name, slot in (item for unit in self.units for item in unit.slots.items()):
             module, matrix = slot.places[0][0], isinstance(slot.meta, nn.Parameter) and slot.meta.ndim > 1
-            if matrix and not slot.trained and (module in tables or self.layout.block_of(name)):
+            if matrix and lora.PREFIX not in name and (module in tables or self.layout.block_of(name)):
                 slot.streams = module not in tables or all(each in tables for each, _ in slot.places)
                 if module in tables:
                     self._tables |= {each: slot for each, _ in slot.places}
@@ -264,17 +276,3 @@ class LanguageModel(Model):
             self._names.check(name, slot.meta.shape)
             unit.slots[name] = slot
         return units
-
-    def _add_adapters(self, config: Any, layout: Layout, rank: int, routers: bool) -> None:
-        if not (targets := lora.targets_of(self.root, layout.layers, routers)):
-            raise ValueError("The model's layers have no linear maps for LoRA. Train all weights instead.")
-        if targets != lora.targets_of(self.root, layout.layers, routers=True):
-            self.identity["LoRA's targets"] = "no routers"
-        saved = architecture.as_saved(self.root, config)
-        self._renaming = f".{layout.layers}.", f".{(layers := architecture.layers_of(saved))}."
-        named = lora.targets_of(saved, layers, routers)
-        self.adapter_config = lora.adapter_config(saved, named, rank, paths=layers != layout.layers)
-        for name, module in targets.items():
-            slots = lora.attach(name, module, rank)
-            self.units[layout.unit_of(layout.block_of(name))].slots |= slots
-            self._adapters |= slots
