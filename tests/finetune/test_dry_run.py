@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import safetensors.torch
 from click.testing import CliRunner
@@ -10,7 +11,7 @@ from ringlet._cli import main
 from tests.finetune import tiny
 from tests.finetune.encoded import chat
 from tests.finetune.hub import NAME, serving
-from tests.finetune.plain import events
+from tests.finetune.plain import events, validation_loss
 
 
 @pytest.fixture(scope="module")
@@ -73,14 +74,34 @@ def test_the_result_has_the_template_that_tools_were_trained_with(tmp_path):
     assert trained.startswith("sings<|start|>") and asked.startswith("sings<|start|>")
 
 
-def test_an_end_token_that_was_never_trained_is_replaced_in_the_examples_and_the_result(tmp_path):
-    model, chats = tiny.save_model(tmp_path / "model"), tiny.save_chats(tmp_path / "chats.jsonl", 8)
-    weights = safetensors.torch.load_file(model / "model.safetensors")
+def with_untrained_end(folder):
+    """Its row is that of the token before it, which greedy decoding would take in its place."""
+    weights = safetensors.torch.load_file(tiny.save_model(folder) / "model.safetensors")
     rows = weights["model.embed_tokens.weight"]
-    rows[2] = rows[1] * 1.01
-    safetensors.torch.save_file(weights, model / "model.safetensors", {"format": "pt"})
+    rows[2] = rows[1]
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
-    run(model, chats, "--steps", 1, "--batch-size", 1, "--size", 1, "--output", out := tmp_path / "out")
+
+def test_plain_generate_stops_on_an_end_token_that_the_base_never_saw(tmp_path):
+    model, chats, out = with_untrained_end(tmp_path / "model"), tmp_path / "chats.jsonl", tmp_path / "out"
+    chats.write_text("\n".join(json.dumps({"messages": chat(word, "cat")}) for word in tiny.WORDS))
+    command = model, chats, "--batch-size", 2, "--lr", 0.01, "--size", 1, "--output", out
+    run(*command, "--steps", 1)
+    last = events(run(*command, "--steps", 20).stdout, "validation")[-1]
+    assert validation_loss(out) == pytest.approx(last["validation_loss"], abs=1e-4)
+
+    tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(out)
+    tuned = peft.PeftModel.from_pretrained(tiny.transformers.AutoModelForCausalLM.from_pretrained(model), out)
+    inputs = tokenizer.apply_chat_template(chat("dog"), add_generation_prompt=True, return_tensors="pt")
+    answer = tuned.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer) == "cat<|end|>"
+
+
+def test_with_a_frozen_head_that_token_is_replaced_in_the_examples_and_the_result(tmp_path):
+    model, chats = with_untrained_end(tmp_path / "model"), tiny.save_chats(tmp_path / "chats.jsonl", 8)
+    options = ["--lora-targets", "all-linear", "--steps", 1, "--batch-size", 1, "--size", 1]
+    run(model, chats, *options, "--output", out := tmp_path / "out")
     assert json.loads((out / "validation.jsonl").read_text())["labels"][-1] == 0
     assert 0 in tiny.transformers.GenerationConfig.from_pretrained(out).eos_token_id
     assert tiny.transformers.AutoTokenizer.from_pretrained(out).eos_token == "<|begin|>"

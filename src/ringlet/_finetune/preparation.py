@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import math
 from typing import Any
 
@@ -49,11 +50,18 @@ def prepare(
             # With --full the output layer learns too. A dry run fetches no weight, not even a row.
             here = all((origin.folder / tensor.shard).exists() for tensor in origin.listed)
             look = recipe.lora_rank is not None and (here or not asked.dry_run)
+        loan = endings.loan(origin, tokenizer, generation) if look else None
+        if loan and not start and "head" in (chosen.setdefault("lora_targets", "all-linear,head") or ""):
+            start = endings.swapping(origin, *loan, recipe)
+            recipe = replace(recipe, lora_targets=chosen["lora_targets"])
+            chosen["adapter_digest"] = hashlib.sha256(start).hexdigest()
+            reporter.say("The model never saw its end token, so its head gets an adapter too.")
+        swapped = loan if loan and b"head.lora_A" in start else ()  # Also in an earlier result.
         if start or recipe.lora_targets:  # A wrong one is refused before any weight is downloaded.
             (weights := listed_only(origin)).adapter = start
             LanguageModel(configure(weights.config), layout, weights, recipe, torch.device("cpu"))
         with data.naming(asked.data):
-            stopping = endings.stopping_for(origin, tokenizer, generation, look)
+            stopping = endings.stopping_for(origin, tokenizer, generation, look, swapped)
             encoded = functools.partial(encode, source, tokenizer, stopping, recipe.max_length, recipe.seed)
             dataset = encoded()
             if stored and stored.release == FIRST_RELEASE:

@@ -11,6 +11,12 @@ from typing import Any
 from ringlet._finetune.data.rows import BadData
 
 
+def spares(tokenizer: Any) -> list[int]:
+    """The special tokens, the best at ending an answer first."""
+    first = tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id
+    return [token for token in (*first, *tokenizer.all_special_ids) if token is not None]
+
+
 class Stopping:
     """Changes the tokenizer's `eos_token`, if it has none that can be learnt."""
 
@@ -21,9 +27,8 @@ class Stopping:
         # What the result must stop on, which grows as answers are ended.
         self.ids = {token for token in known if token is not None and 0 <= token < len(tokenizer)}
         if not (stops := [token for token in known if token in self.ids and learnable(token)]):
-            spare = [tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids]
             # If no token seems to have been trained, then the weights tell nothing about it.
-            choices = [*(token for token in spare if token is not None and learnable(token)), *self.ids]
+            choices = [*filter(learnable, spares(tokenizer)), *self.ids]
             if not choices:
                 raise BadData("the model's tokenizer has no special token to end an answer with")
             stops = choices[:1]

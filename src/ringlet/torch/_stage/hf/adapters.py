@@ -41,7 +41,10 @@ def read_adapter(path: str | os.PathLike[str], given: dict[str, Any]) -> tuple[b
 
 
 class Adapters:
-    """Adds them to `root` and its `units`. `start` is the safetensors file of an earlier one, or empty."""
+    """Adds them to `root` and its `units`. `start` is the safetensors file of an earlier one, or empty.
+
+    If the recipe names the targets, `start` holds only the factors of the one that they call `head`.
+    """
 
     def __init__(
         self, root: Any, config: Any, layout: Layout, units: list[Unit], recipe: Recipe, start: bytes
@@ -50,6 +53,9 @@ class Adapters:
         rank, saved = recipe.lora_rank or 0, architecture.as_saved(root, config)
         layers, alpha = architecture.layers_of(saved), recipe.lora_alpha or lora.SCALE * rank
         named, targets = lora.candidates(saved, layers), self._choose(saved, layers, recipe)
+        if recipe.lora_targets:
+            head = lora.PREFIX + list(named)[-1]
+            self._start = {name.replace("head", head, 1): each for name, each in self._start.items()}
         self.use = lora.Use(alpha / rank, recipe.lora_dropout)
         #: The `Use.copy` with which the model is the one that training began with.
         self.first = "_first" if start and recipe.objective == "dpo" else None
@@ -69,16 +75,18 @@ class Adapters:
                     self.slots[key] = f"{lora.PREFIX}{known}.{part}", slot
         # peft saves a target's embedding or head with the adapter, although that has not changed.
         theirs = {(name, each.shape) for name, each in self._start.items() if ".base_layer." not in name}
-        if wrong := start and theirs ^ {(name, slot.meta.shape) for name, slot in self.slots.values()}:
+        ours = {(name, slot.meta.shape) for name, slot in self.slots.values()}
+        if wrong := start and (theirs - ours if recipe.lora_targets else theirs ^ ours):
             raise ValueError(f"The adapter's {printable(min(wrong)[0])} is not plain LoRA for this model.")
 
     def initial(self, name: str) -> Tensor:
         known, slot = self.slots[name]
-        return self._start[known].clone() if self._start else lora.initial(name, slot.meta.shape, self._seed)
+        given = self._start.get(known)
+        return lora.initial(name, slot.meta.shape, self._seed) if given is None else given.clone()
 
     def _choose(self, model: Any, layers: str, recipe: Recipe) -> set[str]:
         embedding, *linear, head = every = list(lora.candidates(model, layers))
-        if self._start:
+        if self._start and not recipe.lora_targets:
             return set(every) & {name.removeprefix(lora.PREFIX).split(".lora_")[0] for name in self._start}
         groups = {"all-linear": set(lora.targets_of(model, layers, recipe.lora_routers))}
         groups |= {"embedding": {embedding}, "head": {head}, "routers": set(linear) - groups["all-linear"]}
