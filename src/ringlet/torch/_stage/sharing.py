@@ -130,7 +130,7 @@ class Sharing:
         return rung
 
     def _average_moments(self, attempt: Attempt, plan: Plan) -> None:
-        shapes = [tensor for tensor in self._trained_shapes() for _ in self._shard.optimizer.moments]
+        shapes = self._trained_shapes() * len(self._shard.optimizer.moments)
         self._average_if_apart(attempt, plan, self._shard.moments() if plan.units_of(attempt.me) else shapes)
 
     def _choices(self, attempt: Attempt, plan: Plan) -> tuple[Sequence[Rung], Traffic]:

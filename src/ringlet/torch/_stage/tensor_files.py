@@ -17,6 +17,11 @@ def open_tensors(file: Path) -> Iterator[Any]:
         yield tensors
 
 
+def load_tensors(data: bytes) -> dict[str, Tensor]:
+    with _library():
+        return dict(require("safetensors.torch", "torch").load(data))
+
+
 def save_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     with _library():
         require("safetensors.torch", "torch").save_file(tensors, file, metadata)

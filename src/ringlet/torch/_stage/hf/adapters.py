@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from torch import Tensor
 
 from ringlet._models import files
@@ -13,6 +12,7 @@ from ringlet._recipe import Recipe, checked
 from ringlet._text import printable
 from ringlet.torch._stage.hf import architecture, lora
 from ringlet.torch._stage.hf.cuts import Layout
+from ringlet.torch._stage.tensor_files import load_tensors
 from ringlet.torch._stage.units import Slot, Unit
 
 #: In a checkpoint's identity, unless they are all linear maps of the layers, with those of routers.
@@ -27,7 +27,7 @@ def read_adapter(path: str | os.PathLike[str], given: dict[str, Any]) -> tuple[b
         folder = Path(path).expanduser()
         config = files.settings("adapter_config.json", (folder / "adapter_config.json").read_bytes())
         plain = config.get("init_lora_weights", True) in (True, False, "gaussian", "eva", "orthogonal")
-        tensors = safetensors.torch.load(data := (folder / "adapter_model.safetensors").read_bytes())
+        tensors = load_tensors(data := (folder / "adapter_model.safetensors").read_bytes())
         if config.get("peft_type") != "LORA" or any(map(config.get, _VARIANTS)) or not (plain and tensors):
             raise ValueError("it is not peft's plain LoRA, with one rank and alpha, on an unchanged base")
         rank, alpha = checked("lora_rank", config.get("r")), checked("lora_alpha", config.get("lora_alpha"))
@@ -35,7 +35,7 @@ def read_adapter(path: str | os.PathLike[str], given: dict[str, Any]) -> tuple[b
         found = {"lora_rank": rank, "lora_alpha": alpha, "lora_targets": None}
         if any(given.get(name, own) != own for name, own in found.items()):
             raise ValueError(f"it has its own rank ({rank}), alpha ({alpha:g}) and targets: give no others")
-    except (OSError, TypeError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, TypeError, ValueError) as error:
         raise ValueError(f"Cannot start from the adapter in {path}: {str(error).rstrip('.')}.") from None
     return data, found | {"adapter_digest": hashlib.sha256(data).hexdigest()}
 
@@ -49,7 +49,7 @@ class Adapters:
     def __init__(
         self, root: Any, config: Any, layout: Layout, units: list[Unit], recipe: Recipe, start: bytes
     ) -> None:
-        self._start, self._seed = safetensors.torch.load(start) if start else {}, recipe.seed
+        self._start, self._seed = load_tensors(start) if start else {}, recipe.seed
         rank, saved = recipe.lora_rank or 0, architecture.as_saved(root, config)
         layers, alpha = architecture.layers_of(saved), recipe.lora_alpha or lora.SCALE * rank
         named, targets = lora.candidates(saved, layers), self._choose(saved, layers, recipe)
