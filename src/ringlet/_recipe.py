@@ -175,9 +175,8 @@ def checked(name: str, value: object, label: str | None = None) -> Any:
     except msgspec.ValidationError:
         pass
     kind = kind_of(name)
-    fault = (
-        TypeError if isinstance(kind, inspect.IntType | inspect.FloatType) and not is_number else ValueError
-    )
+    numeric = isinstance(kind, inspect.IntType | inspect.FloatType)
+    fault = TypeError if numeric and not is_number else ValueError
     raise fault(f"{label or name} must be {_in_words(kind)}, not {printable(repr(value))}.")
 
 

@@ -14,9 +14,10 @@ import transformers  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import ringlet  # noqa: E402
+from ringlet._models.config import configure  # noqa: E402
 from ringlet._pipeline.planning import packing  # noqa: E402
 from ringlet._recipe import Recipe  # noqa: E402
-from ringlet.torch._stage import arguments, arithmetic, compiler, devices, trial  # noqa: E402
+from ringlet.torch._stage import arithmetic, compiler, devices, trial  # noqa: E402
 from ringlet.torch._stage.hf import attention, blocked_attention, costs, language_model  # noqa: E402
 from ringlet.torch._stage.hf.objectives import next_token  # noqa: E402
 from ringlet.torch._stage.hf.self_check import verified_layout  # noqa: E402
@@ -55,7 +56,10 @@ def examples(lengths=(12, 3, 7, 9, 2, 11)):
 def loaded(folder, dtype="float32", device=CPU, convert=lambda weights: weights, **settings):
     """With adapters that are not at zero, so that each has a gradient."""
     weights = convert(of_language_model(folder, verified_layout))
-    model, _ = arguments.model(weights, None, None, Recipe(lora_rank=4, dtype=dtype, **settings), device)
+    recipe = Recipe(lora_rank=4, dtype=dtype, **settings)
+    model = language_model.LanguageModel(
+        configure(weights.config), verified_layout(weights.config), weights, recipe, device
+    )
     random, trained = torch.Generator().manual_seed(1), {}
 
     def read(name):
@@ -224,11 +228,10 @@ def test_a_sample_is_continued_from_its_cache_past_a_sliding_window(tmp_path):
 def test_a_short_run_compiles_nothing_and_a_long_one_works_without_a_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     model, trained = loaded(folder := jobs.save_model(tmp_path, "llama"))
-    (batch,), said = model.join(model.pieces([model.prepare(each) for each in examples()]), 128), []
-    costs.compile_layers(model, range(6), batch, 2 * compiler.COLD_SECONDS, said.append)
-    assert not said
+    (batch,) = model.join(model.pieces([model.prepare(each) for each in examples()]), 128)
+    assert not list(costs.compiling(model, range(6), batch, 2 * compiler.COLD_SECONDS))
     with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "no-such-compiler"),)}):
-        costs.compile_layers(model, range(6), batch, 1e6, said.append)
+        said = list(costs.compiling(model, range(6), batch, 1e6))
     assert said[-1] == "Compiled layers do not work here."
     assert_close(ours(model, trained, 128), plain(folder, model, trained))
 
@@ -249,8 +252,8 @@ def test_compiled_layers_share_one_graph_and_give_the_plain_results(tmp_path, mo
     monkeypatch.setattr(compiler, "LEAST_GAIN", 1e-9)
     model, trained = loaded(folder := jobs.save_model(tmp_path, "qwen3"))
     model.kernel = attention.blocked
-    (batch,), said = model.join(model.pieces([model.prepare(each) for each in examples()]), 128), []
-    costs.compile_layers(model, range(6), batch, 1e6, said.append)
+    (batch,) = model.join(model.pieces([model.prepare(each) for each in examples()]), 128)
+    said = list(costs.compiling(model, range(6), batch, 1e6))
     assert said[-1].endswith("times as fast.")
     for_one_layer = len(graphs)
     for capacity, recompute in (128, 0), (20, 3):

@@ -16,18 +16,15 @@ from ringlet._models import files
 from ringlet._safetensors import DTYPES, lay_out, write_header
 from ringlet.torch._pipeline import RecipePipeline
 
+Gather = Callable[..., bool]
+
 
 class Missed(Exception):
     """The group went on before this machine had the result."""
 
 
 def write_result(
-    output: Output,
-    job: Job,
-    pipeline: RecipePipeline,
-    weights: JobWeights,
-    steps: int,
-    gather: Callable[..., bool],
+    output: Output, job: Job, pipeline: RecipePipeline, weights: JobWeights, steps: int, gather: Gather
 ) -> None:
     """Makes one call to `gather`, for the tensors after `steps`. One tensor is in memory at a time."""
     description, adapter = job.description, pipeline.adapter_config

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from ringlet._finetune.exchange import Exchange
 from ringlet._finetune.job import Job
 from ringlet._finetune.output import BEST, Output
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.result import Missed, write_result
+from ringlet._finetune.result import Gather, Missed, write_result
 from ringlet._finetune.spares import Spares
 from ringlet._finetune.weights import JobWeights
 from ringlet._models import files
@@ -136,7 +135,7 @@ class Training:
         written = output and step and output.record.steps == step
         self.reporter.stopped(step, str(output.folder) if output and written else None)
 
-    def _write(self, output: Output, steps: int, gather: Callable[..., bool]) -> None:
+    def _write(self, output: Output, steps: int, gather: Gather) -> None:
         self._update_record(output)
         write_result(output, self.job, self._pipeline, self.weights, steps, gather)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ringlet._api import Group
 from ringlet._group.collectives import dispatcher_of
+from ringlet._models.config import configure
 from ringlet._pipeline.brake import Brake
 from ringlet._pipeline.host import Host
 from ringlet._pipeline.planning.estimate import Cost, Machine, Tokens, Work
@@ -23,21 +24,22 @@ from ringlet._pipeline.recovery.snapshots import Snapshots
 from ringlet._pipeline.run import Run
 from ringlet._recipe import Recipe, Resources, Role
 from ringlet._settings import whole
-from ringlet.torch._stage import arguments, devices, profile
+from ringlet.torch._stage import devices, profile
 from ringlet.torch._stage.feed import Feed, digest_of_all
 from ringlet.torch._stage.hf import costs
 from ringlet.torch._stage.hf.adapters import TARGETS, read_adapter
 from ringlet.torch._stage.hf.language_model import LanguageModel
+from ringlet.torch._stage.hf.objectives import Preference, next_token
 from ringlet.torch._stage.hf.quantizer import quantized
 from ringlet.torch._stage.hf.self_check import verified_layout
-from ringlet.torch._stage.model import Objective
+from ringlet.torch._stage.model import Model, Objective
 from ringlet.torch._stage.optimizer import AdamW
-from ringlet.torch._stage.sequence import Loss
+from ringlet.torch._stage.sequence import Loss, MeanLoss, ModuleSequence
 from ringlet.torch._stage.shard import TorchShard, reading_state
 from ringlet.torch._stage.sharing import Sharing
 from ringlet.torch._stage.stage import TorchStage
-from ringlet.torch._stage.units import MicroBatch
-from ringlet.torch._stage.weights import StoredWeights, Weights, of_language_model
+from ringlet.torch._stage.units import MicroBatch, Write
+from ringlet.torch._stage.weights import StoredWeights, Weights, of_language_model, of_modules
 
 log = logging.getLogger("ringlet")
 
@@ -66,16 +68,15 @@ class RecipePipeline:
     ) -> None:
         """`modules` has the loss and the weights of a sequence of modules."""
         self._feed, place, engine = feed, devices.choose(resources.device), dispatcher_of(group).engine
-        with devices.private_random_state(place):
-            self._model, objective = arguments.model(model, *modules, recipe, place)
+        with devices.using(place):
+            self._model, objective = _model_of(model, *modules, recipe, place)
         model, first = self._model, feed.step(self._model, 0)
         data = {"batches": digest_of_all(first), "validation": digest_of_all(feed.held_out(model))}
         identity = recipe.facts() | model.identity | data | {"lr": f"{feed.rate(0):.6g}"}
         # A program's data is known only by its first step. The command has a digest of all of it.
         fixed = [*recipe.facts([Role.IDENTITY]), *(() if recipe.examples else ["batches"])]
-        host = Host(
-            group, Snapshots(resources.checkpoint, model.identity, model.former, identity, fixed), brake
-        )
+        snapshots = Snapshots(resources.checkpoint, model.identity, model.former, identity, fixed)
+        host = Host(group, snapshots, brake)
 
         limit = resources.memory or devices.usable(place)
         with model.running(training=True):
@@ -88,10 +89,8 @@ class RecipePipeline:
         figures = devices.used(place), limit, tuple(measured), None, paths, speed
         own = Machine(engine.node.id, name, str(place), *figures, devices.in_memory(folder))
 
-        shard, bits = (
-            TorchShard(model, AdamW(recipe.weight_decay)),
-            8 * (model.activations or getattr(torch, recipe.dtype)).itemsize,
-        )
+        shard = TorchShard(model, AdamW(recipe.weight_decay))
+        bits = 8 * (model.activations or getattr(torch, recipe.dtype)).itemsize
         sizes = [shard.size(unit) for unit in model.units]
         packable = isinstance(model, LanguageModel) and model.adapted and not model.in_4_bits
         work = Work(sizes, model.tied, len(first), recipe.split, recipe.compression, bits, tokens, packable)
@@ -163,7 +162,7 @@ class RecipePipeline:
         count, stop = whole("count", count, least=0), sorted(whole("stop", token, least=0) for token in stop)
         return self._run.generate(ids, count, stop)
 
-    def gather(self, write: Callable[[str, Tensor], object] | None) -> bool:
+    def gather(self, write: Write | None) -> bool:
         """Call `write(name, tensor)` for each of `trained`, one at a time. None only serves the others.
 
         False if the group went on before this machine had them all.
@@ -184,13 +183,33 @@ class RecipePipeline:
         return model.measure(max(largest, key=lambda batch: batch.inputs.numel()), room, objective), None
 
 
+def _model_of(
+    given: Any, loss: Any, weights: Any, recipe: Recipe, device: torch.device
+) -> tuple[Model, Objective]:
+    if isinstance(given, Weights):
+        if loss is not None or weights is not None:
+            raise TypeError("loss and weights are for a sequence of modules. A language model has its own.")
+        config, layout = configure(given.config), verified_layout(given.config)
+        objective = Preference(recipe.beta) if recipe.objective == "dpo" else next_token
+        return LanguageModel(config, layout, given, recipe, device), objective
+    if not isinstance(given, Sequence | nn.Sequential | nn.ModuleList):
+        raise TypeError(
+            "model must be a language model's folder or name, so that each machine loads only its own "
+            f"layers, or a sequence of modules. It is a {type(given).__name__}."
+        )
+    if not callable(loss):
+        raise TypeError("A sequence of modules needs loss=, a function of the output and the targets.")
+    if recipe.lora_rank is not None:
+        raise TypeError("lora_rank is for a language model. Freeze modules with requires_grad_(False).")
+    stored = None if weights is None else of_modules(weights)
+    return ModuleSequence(given, stored, getattr(torch, recipe.dtype), device), MeanLoss(loss)
+
+
 def run_of(pipeline: RecipePipeline) -> Run:
     return pipeline._run
 
 
-def gather_saved(
-    pipeline: RecipePipeline, files: dict[int, Path], write: Callable[[str, Tensor], object]
-) -> bool:
+def gather_saved(pipeline: RecipePipeline, files: dict[int, Path], write: Write) -> bool:
     """As `gather`, from the units' `files`. It needs no group, and the pipeline may be closed."""
     write = pipeline._model.writing(write)
     for unit, file in files.items():
@@ -323,6 +342,5 @@ class Pipeline(RecipePipeline):
             model.adapter = start
         feed = Feed(batches, validation, lr, example)
         resources = Resources(None if device is None else str(device), memory, checkpoint, every)
-        super().__init__(
-            group, model, feed, recipe, resources, Listener(on_plan or (lambda _: None)), (loss, weights)
-        )
+        listener = Listener(on_plan or (lambda _: None))
+        super().__init__(group, model, feed, recipe, resources, listener, (loss, weights))

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise, permutations
 
 import numpy as np
@@ -23,13 +22,6 @@ ASSUMED_BITS_PER_SECOND = 100e6
 Links = Mapping[tuple[str, str], float]
 
 
-@dataclass(frozen=True)
-class _Chain:
-    machines: Sequence[Machine]
-    cuts: Sequence[int]
-    seconds: float
-
-
 class Splits:
     """`links` has the bits a second from one member to another. The plans have no reason yet."""
 
@@ -47,23 +39,19 @@ class Splits:
 
     def data_parallel(self, members: Collection[str]) -> Plan:
         machines = [machine for machine in self._machines if machine.member in members]
-        stages = [self._stage(machine, 0, self._end, 0, 1) for machine in machines]
+        stages = [self._stage([machine], 0, 0, self._end) for machine in machines]
         return self._plan("data", machines, stages, self._data_seconds(machines))
 
     def pipelines(self) -> Iterator[Plan]:
         """The fastest that fits, for each order of the machines that has one."""
-        for chain in filter(None, map(self._fastest_cuts, self._orders())):
-            yield self._plan(
-                "pipeline", chain.machines, self._stages(chain.machines, chain.cuts), chain.seconds
-            )
+        for order in self._orders():
+            if cuts := self._fastest_cuts(order):
+                yield self._plan("pipeline", order, self._stages(order, cuts), self._seconds(order, cuts))
 
     def shortages(self) -> Iterator[list[Assignment]]:
         """For each order of the machines, the stages that lack memory where the least is lacking."""
         for order in self._orders():
-            excess = [
-                np.maximum(self._at(machine, len(order) - 1 - place, len(order)).memory - machine.limit, 0)
-                for place, machine in enumerate(order)
-            ]
+            excess = [np.maximum(self._at(order, n).memory - each.limit, 0) for n, each in enumerate(order)]
             stages = self._stages(order, estimate.least_worst_cuts(excess, self._first(order)))
             yield [stage for stage in stages if stage.memory > stage.limit]
 
@@ -79,13 +67,13 @@ class Splits:
         return min((self._speed(*pair) for pair in permutations(self._machines, 2)), default=math.inf)
 
     def _plan(self, split: str, used: Sequence[Machine], stages: list[Assignment], seconds: float) -> Plan:
-        spares = [self._stage(machine, 0, 0, 0, 1) for machine in self._machines if machine not in used]
+        spares = [self._stage([machine], 0, 0, 0) for machine in self._machines if machine not in used]
         tokens = self._work.tokens.count if self._work.tokens and seconds else 0
         return Plan(split, "", (*stages, *spares), seconds, self._work.micro_batches, self.capacity, tokens)
 
     def _data_seconds(self, machines: Sequence[Machine], believed: Sequence[float] = ()) -> float:
         """`believed` are the seconds that the micro-batches are dealt by, if those are not the true ones."""
-        seconds = [self._at(machine, 0, 1).seconds[0, -1] for machine in machines]
+        seconds = [self._at([machine], 0).seconds[0, -1] for machine in machines]
         pieces = self._work.tokens.examples if self._work.tokens else self._work.micro_batches
         takers, size = estimate.deal([1] * pieces, believed or seconds), self._work.micro_batches / pieces
         count, gradients = len(seconds), sum(unit.trained_bytes for unit in self._work.units)
@@ -93,7 +81,7 @@ class Splits:
         summing *= self._work.share_sent(32)
         # A part of a micro-batch streams as much as a whole one.
         shares = np.round(size * np.bincount(takers, minlength=count), 6)
-        waits = [self._at(machine, 0, 1).streaming_seconds[0, -1] for machine in machines]
+        waits = [self._at([machine], 0).streaming_seconds[0, -1] for machine in machines]
         computing = max(shares * seconds + (np.ceil(shares) - shares) * waits)
         summing = max(summing - estimate.BESIDE_GRADIENTS * min(computing, *seconds), summing / 16)
         if self._work.compression == "auto":
@@ -107,7 +95,7 @@ class Splits:
                 yield from permutations(self._machines, count)
             return
         # The last stage has the head, which is the largest unit, so the roomiest machine is tried there too.
-        by_speed = sorted(self._machines, key=lambda machine: self._at(machine, 0, 1).seconds[0, -1])
+        by_speed = sorted(self._machines, key=lambda machine: self._at([machine], 0).seconds[0, -1])
         by_room = sorted(self._machines, key=lambda machine: machine.base - machine.limit)
         for count in range(most, 0, -1):
             for best in by_speed[:count], by_room[:count]:
@@ -115,39 +103,37 @@ class Splits:
                 for last in {ring.index(best[0]), ring.index(min(best, key=by_room.index))}:
                     yield ring[last + 1 :] + ring[: last + 1]
 
-    def _fastest_cuts(self, order: Sequence[Machine]) -> _Chain | None:
+    def _fastest_cuts(self, order: Sequence[Machine]) -> list[int]:
+        """Empty if the model does not fit."""
         tables = []
         for place, machine in enumerate(order):
-            options = self._at(machine, len(order) - 1 - place, len(order))
+            options = self._at(order, place)
             seconds = options.seconds
             if place + 1 < len(order):
                 sending = [self._sending(order, place, stop) for stop in range(self._end + 1)]
                 seconds = np.maximum(seconds, np.array(sending)[None, :])
             tables.append(np.where(options.memory <= machine.limit, seconds, np.inf))
-        if not (cuts := estimate.least_worst_cuts(tables, self._first(order))):
-            return None
+        best = estimate.least_worst_cuts(tables, self._first(order))
         # Equal stages are not quite the fastest: the first can work while the pipeline fills and drains.
-        best = _Chain(order, cuts, self._seconds(order, cuts))
-        while True:
+        while best:
             moves = [
-                [cut + step * (number == moved) for number, cut in enumerate(best.cuts)]
+                [cut + step * (number == moved) for number, cut in enumerate(best)]
                 for moved in range(1, len(order))
                 for step in (-1, 1)
             ]
-            chains = [
-                _Chain(order, cuts, self._seconds(order, cuts))
+            fitting = [
+                cuts
                 for cuts in moves
                 if all(a < b and t[a, b] < np.inf for t, (a, b) in zip(tables, pairwise(cuts), strict=True))
             ]
-            if (better := min([best, *chains], key=lambda chain: chain.seconds)) is best:
-                return best
+            if (better := min([best, *fitting], key=lambda cuts: self._seconds(order, cuts))) is best:
+                break
             best = better
+        return best
 
     def _seconds(self, order: Sequence[Machine], cuts: Sequence[int]) -> float:
-        stages = []
-        for place, (machine, span) in enumerate(zip(order, pairwise(cuts), strict=True)):
-            options = self._at(machine, len(order) - 1 - place, len(order))
-            stages.append((float(options.seconds[span]), float(options.forward_seconds[span])))
+        spans = [(self._at(order, place), span) for place, span in enumerate(pairwise(cuts))]
+        stages = [(float(each.seconds[span]), float(each.forward_seconds[span])) for each, span in spans]
         links = [self._sending(order, place, stop) for place, stop in enumerate(cuts[1:-1])]
         return estimate.pipeline_seconds(stages, links, self._work.micro_batches)
 
@@ -161,13 +147,11 @@ class Splits:
         return seconds
 
     def _stages(self, order: Sequence[Machine], cuts: Sequence[int]) -> list[Assignment]:
-        return [
-            self._stage(machine, start, stop, len(order) - 1 - place, len(order))
-            for place, (machine, (start, stop)) in enumerate(zip(order, pairwise(cuts), strict=True))
-        ]
+        return [self._stage(order, place, *span) for place, span in enumerate(pairwise(cuts))]
 
-    def _stage(self, machine: Machine, start: int, stop: int, later: int, count: int) -> Assignment:
-        options, embeds = self._at(machine, later, count), self._work.tied and count > 1 and not later
+    def _stage(self, order: Sequence[Machine], place: int, start: int, stop: int) -> Assignment:
+        machine, options = order[place], self._at(order, place)
+        embeds = self._work.tied and 0 < place == len(order) - 1
         units = [*self._work.units[:embeds], *self._work.units[start:stop]]
         layers = [layer for unit in units[embeds:] for layer in unit.layers]
         words = [unit.role or f"layer {unit.layers[0]}" for unit in units[:1] if unit.role or embeds]
@@ -186,13 +170,12 @@ class Splits:
     def _first(self, order: Sequence[Machine]) -> int:
         return int(self._work.tied and len(order) > 1)
 
-    def _at(self, machine: Machine, later: int, count: int) -> Options:
-        if (key := (machine.member, later, count == 1)) not in self._options:
-            self._options[key] = estimate.options(machine, self._work, later, count == 1)
+    def _at(self, order: Sequence[Machine], place: int) -> Options:
+        machine, later, alone = order[place], len(order) - 1 - place, len(order) == 1
+        if (key := (machine.member, later, alone)) not in self._options:
+            self._options[key] = estimate.options(machine, self._work, later, alone)
         return self._options[key]
 
     def _speed(self, one: Machine, other: Machine) -> float:
         pairs = (one.member, other.member), (other.member, one.member)
-        return min(
-            (self._links[pair] for pair in pairs if self._links.get(pair)), default=ASSUMED_BITS_PER_SECOND
-        )
+        return min(filter(None, map(self._links.get, pairs)), default=ASSUMED_BITS_PER_SECOND)

@@ -21,6 +21,8 @@ from ringlet.torch._stage.units import bytes_of
 WINDOW = 32
 # The label of the message by which a member that is out of memory ends the others' waits.
 _ALARM = ("alarm",)
+# A message's text: the type, the shape, and whether the tensor requires a gradient.
+_Text = tuple[str, list[int], bool]
 
 
 class Channel:
@@ -65,11 +67,9 @@ class Channel:
 
         def post() -> Send:
             values = encoding.encode(copied(), self._form) if self._form else copied()
-            content = bytes_of(values)
+            content = np.frombuffer(bytes_of(values), np.uint8)
             text = msgspec.json.encode([str(values.dtype), tuple(values.shape), requires_grad]).decode()
-            request = Send(
-                BOX, self._tag(label), to, 0, text, [np.frombuffer(content, np.uint8)], len(content)
-            )
+            request = Send(BOX, self._tag(label), to, 0, text, [content], len(content))
             self._mailbox.post(request)
             return request
 
@@ -91,9 +91,7 @@ class Channel:
             self.flush(WINDOW)
         message = self._expected.pop(self._tag(label)).outcome()
         try:
-            dtype, shape, requires_grad = msgspec.json.decode(
-                message.header.text, type=tuple[str, list[int], bool]
-            )
+            dtype, shape, requires_grad = msgspec.json.decode(message.header.text, type=_Text)
             values = torch.from_numpy(message.content).view(encoding.DTYPES[dtype]).view(shape)
         except (msgspec.DecodeError, KeyError, RuntimeError):
             raise MismatchError(f"{node.name(sender)} sent a tensor that cannot be read here.") from None

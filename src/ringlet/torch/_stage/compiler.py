@@ -38,10 +38,9 @@ class Compiler:
         self, kind: Hashable, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         if (mode := self._modes.get(kind)) and torch.is_grad_enabled():
+            if not hidden.requires_grad:  # So that one graph serves all layers.
+                hidden = hidden.detach().requires_grad_()
             try:
-                hidden = (
-                    hidden if hidden.requires_grad else hidden.detach().requires_grad_()
-                )  # One graph for all.
                 return self._compiled(forward, mode if self.graphs else COMPILED)(hidden, *args, **kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 log.info("layers are not compiled: %s", str(error).strip().partition("\n")[0])

@@ -59,9 +59,13 @@ def choose(device: torch.device | str | None) -> torch.device:
     return chosen
 
 
-def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Events and graphs belong to the current card."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+@contextlib.contextmanager
+def using(device: torch.device) -> Iterator[None]:
+    """Events and graphs belong to the current card. The host program's generators are left as they were."""
+    others = [] if device.type == "cpu" else [device.index or 0]
+    forked = torch.random.fork_rng(others, device_type=device.type if others else "cuda")
+    with forked, torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        yield
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -80,10 +84,8 @@ def to_host(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     if not tensor.is_cuda:
         copy = tensor.detach().cpu()
         return lambda: copy
-    copy, side = (
-        torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True),
-        _copying(tensor.device, "out"),
-    )
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    side = _copying(tensor.device, "out")
     side.wait_stream(torch.cuda.current_stream(tensor.device))
     with torch.cuda.stream(side):
         copy.copy_(tensor.detach(), non_blocking=True)
@@ -235,14 +237,3 @@ def seed(device: torch.device, *key: object) -> None:
         torch.cuda.default_generators[device.index].manual_seed(number)
     elif device.type == "mps":
         torch.mps.manual_seed(number)
-
-
-@contextlib.contextmanager
-def private_random_state(device: torch.device) -> Iterator[None]:
-    """Leave the host program's generators as they were."""
-    if device.type == "cpu":
-        forked = torch.random.fork_rng(devices=[])
-    else:
-        forked = torch.random.fork_rng(devices=[device.index or 0], device_type=device.type)
-    with forked:
-        yield

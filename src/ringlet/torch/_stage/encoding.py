@@ -20,6 +20,7 @@ from ringlet._dtypes import Array
 from ringlet._errors import MismatchError
 from ringlet._kernels.packing import BLOCK, packed_bytes
 from ringlet._wire import Count
+from ringlet.torch._stage.units import bytes_of
 
 _FLOAT32 = np.dtype(np.float32)
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -36,7 +37,7 @@ def encode(tensor: Tensor, form: str) -> Tensor:
         form = ""
     head = msgspec.json.encode((form, str(tensor.dtype), tuple(tensor.shape)))
     values = tensor.detach().cpu().contiguous()
-    parts = _pack(values, form) if form else [_bytes(values)]
+    parts = _pack(values, form) if form else [bytes_of(values)]
     start = np.frombuffer(len(head).to_bytes(4, "little") + head, np.uint8)
     return torch.from_numpy(np.concatenate([start, *parts]))
 
@@ -53,14 +54,14 @@ def decode(message: Tensor) -> Tensor:
         raise MismatchError("Another stage sent a compressed tensor that cannot be read here.") from None
 
 
-def _pack(values: Tensor, form: str) -> list[Array]:
+def _pack(values: Tensor, form: str) -> list[Array | memoryview]:
     rows, width, padded = _rows(form, list(values.shape))
     wide, parts = torch.zeros(rows, padded, dtype=torch.float32), []
     wide[:, :width] = values.view(rows, width)
     if form == "int8":
         blocks = wide.view(-1, BLOCK)
         places = blocks.abs().topk(OUTLIERS).indices
-        parts = [_bytes(blocks.gather(1, places).bfloat16()), _bytes(places.to(torch.uint8))]
+        parts = [bytes_of(blocks.gather(1, places).bfloat16()), bytes_of(places.to(torch.uint8))]
         blocks.scatter_(1, places, 0.0)
     packed, rest = np.empty((rows, packed_bytes(form, padded)), np.uint8), wide.numpy()
     _kernels.run(_kernels.code(f"pack_{form}", _FLOAT32), packed, rest, None, rest, rest.size)
@@ -73,9 +74,8 @@ def _unpack(content: Tensor, form: str, shape: list[int]) -> Tensor:
     body = content[3 * outliers :].numpy().reshape(rows, packed_bytes(form, width))
     packed = np.pad(body, ((0, 0), (0, packed_bytes(form, padded) - body.shape[1])))
     wide = torch.empty(rows, padded, dtype=torch.float32)
-    _kernels.run(
-        _kernels.code(f"unpack_{form}", _FLOAT32), wide.numpy(), packed, None, bytearray(1), wide.numel()
-    )
+    unpack = _kernels.code(f"unpack_{form}", _FLOAT32)
+    _kernels.run(unpack, wide.numpy(), packed, None, bytearray(1), wide.numel())
     if outliers:
         values = content[: 2 * outliers].clone().view(torch.bfloat16).view(-1, OUTLIERS)
         places = content[2 * outliers : 3 * outliers].view(-1, OUTLIERS)
@@ -90,7 +90,3 @@ def _rows(form: str, shape: list[int]) -> tuple[int, int, int]:
         return 1, count, count
     width = shape[-1] if shape and shape[-1] >= BLOCK // 4 else max(count, 1)
     return count // width, width, width + -width % BLOCK
-
-
-def _bytes(tensor: Tensor) -> Array:
-    return tensor.view(-1).view(torch.uint8).numpy()

@@ -14,19 +14,17 @@ BUCKET = 2 << 20
 # A step's gradients make this many buckets, unless that would give each fewer values than this.
 BUCKETS, LEAST_BUCKET = 16, 64 << 10
 
+# Starts the sum of a bucket, given its number and its pieces.
+Start = Callable[[int, list[Tensor]], Future[Any]]
+
 
 class GradientSum:
     """One step's. Every member starts the same sums in the same order, whatever has befallen its pass."""
 
-    def __init__(
-        self,
-        early: Sequence[Tensor],
-        late: Sequence[Tensor],
-        start: Callable[[int, list[Tensor]], Future[Any]],
-    ) -> None:
+    def __init__(self, early: Sequence[Tensor], late: Sequence[Tensor], start: Start) -> None:
         """A backward pass adds once to the gradients of the `early` weights, in about this order.
 
-        `start` is given a bucket and its number. A member that holds nothing has weights on the meta device.
+        A member that holds nothing has weights on the meta device.
         """
         gradients = [weight if weight.grad is None else weight.grad for weight in (*early, *late)]
         size = min(max(sum(each.numel() for each in gradients) // BUCKETS, LEAST_BUCKET), BUCKET)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.frozen import BACKWARD, FORWARD, Frozen
-from ringlet.torch._stage.units import MicroBatch, Pass, Unit
+from ringlet.torch._stage.units import MicroBatch, Pass, Slot, Unit, Write
 from ringlet.torch._stage.weights import Weights
 
 
@@ -64,9 +64,13 @@ class Model(ABC):
     def frozen(self) -> Frozen:
         return Frozen(self.units, self.device)
 
-    def writing(self, write: Callable[[str, Tensor], object]) -> Callable[[str, Tensor], object]:
+    def writing(self, write: Write) -> Write:
         """Takes the slots' values, and gives them to `write` as a result should hold them."""
         return write
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {name: slot for unit in self.units for name, slot in unit.slots.items()}
 
     @property
     def trained(self) -> dict[str, Tensor]:
@@ -90,9 +94,8 @@ class Model(ABC):
             if slot.streams:
                 slot.source = partial(self.initial, name, mapped=True) if wanted else None
                 # It takes no memory, and code that reads it by mistake gives no finite loss.
-                slot.fill(
-                    torch.tensor(torch.nan, device=self.device).to(slot.meta.dtype).expand_as(slot.meta)
-                )
+                nan = torch.tensor(torch.nan, device=self.device)
+                slot.fill(nan.to(slot.meta.dtype).expand_as(slot.meta))
             if slot.source and slot.working:
                 slot.source = devices.staged(slot.source, slot.meta, self.device)
 
@@ -120,11 +123,7 @@ class Model(ABC):
         for module in changed:
             module.training = False
         try:
-            with (
-                devices.private_random_state(self.device),
-                devices.current(self.device),
-                torch.set_grad_enabled(training),
-            ):
+            with devices.using(self.device), torch.set_grad_enabled(training):
                 yield
         finally:
             for module in changed:

@@ -15,15 +15,8 @@ class Optimizer(Protocol):
     def moments(self) -> Sequence[str]:
         """Its tensors for each weight, by the endings of their names. They start as zeros of that shape."""
 
-    def update(
-        self,
-        weights: list[Tensor],
-        gradients: list[Tensor],
-        moments: list[list[Tensor]],
-        step: int,
-        lr: float,
-    ) -> None:
-        """In place. `step` counts from 1."""
+    def update(self, weights: list[Tensor], moments: list[list[Tensor]], step: int, lr: float) -> None:
+        """In place, by each weight's `grad`. `step` counts from 1."""
 
 
 class AdamW:
@@ -35,18 +28,12 @@ class AdamW:
         self._count = torch.zeros(0)
         self._counts: list[Tensor] = []
 
-    def update(
-        self,
-        weights: list[Tensor],
-        gradients: list[Tensor],
-        moments: list[list[Tensor]],
-        step: int,
-        lr: float,
-    ) -> None:
+    def update(self, weights: list[Tensor], moments: list[list[Tensor]], step: int, lr: float) -> None:
         if len(self._counts) != len(weights):
             self._count = weights[0].new_zeros(len(weights), dtype=torch.float32)
             self._counts = list(self._count.unbind())
         self._count.fill_(step - 1)  # The fused form, which needs no temporary tensors, adds one.
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
         adamw(
             *(weights, gradients, moments[0], moments[1], [], self._counts),
             fused=True,

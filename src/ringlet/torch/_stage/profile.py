@@ -1,9 +1,11 @@
 """What one unit costs on this machine, measured by running it."""
 
-from collections.abc import Callable, Collection, Iterable
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from msgspec.structs import replace
+from torch import Tensor
 
 from ringlet._pipeline.planning.estimate import Cost
 from ringlet.torch._stage import devices
@@ -42,37 +44,40 @@ def streaming_speed(model: Model, limit: int) -> float:
     return min(bus, weights.store.speed(weights.tensors.values(), TIMED_BYTES) or ASSUMED_DISK_SPEED)
 
 
-def kept_at(
-    length: int, timed: int, forward: Callable[[int], torch.Tensor], weights: list[torch.Tensor]
-) -> int:
-    """The bytes kept for `length` tokens, from runs of `timed` at most. Attention may keep a square."""
-    whole = _kept_bytes(lambda: forward(timed), weights)
+def kept_at(length: int, timed: int, forward: Callable[[int], Tensor], weights: list[Tensor]) -> int:
+    """The bytes that autograd keeps for `length` tokens, beyond `weights`, from runs of `timed` at most."""
+
+    def kept(tokens: int) -> int:
+        with keeping() as sizes:
+            forward(tokens)
+        return sum(sizes[place] for place in sizes.keys() - {w.untyped_storage().data_ptr() for w in weights})
+
+    whole = kept(timed)
     if length == timed:
         return whole
-    half = _kept_bytes(lambda: forward(timed // 2), weights)
-    square, factor = max(2 * whole - 4 * half, 0), length / timed
+    square, factor = max(2 * whole - 4 * kept(timed // 2), 0), length / timed  # Attention may keep a square.
     return int((whole - square) * factor + square * factor**2)
 
 
-def _kept_bytes(forward: Callable[[], torch.Tensor], weights: Iterable[torch.Tensor]) -> int:
-    """The bytes that autograd keeps of one call, beyond `weights`."""
-    sizes: dict[int, int] = {}
+@contextlib.contextmanager
+def keeping(most: int | None = None) -> Iterator[dict[int, int]]:
+    """Notes the bytes of each storage that autograd keeps, by address. Raises `ValueError` beyond `most`."""
+    sizes, total = dict[int, int](), 0
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
+    def note(tensor: Tensor) -> Tensor:
+        nonlocal total
         storage = tensor.untyped_storage()
+        total += 0 if storage.data_ptr() in sizes else storage.nbytes()
         sizes[storage.data_ptr()] = storage.nbytes()
+        if most and total > most:
+            raise ValueError(f"it would keep more than {most >> 20} MiB")
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        forward()
-    for weight in weights:
-        sizes.pop(weight.untyped_storage().data_ptr(), None)
-    return sum(sizes.values())
+        yield sizes
 
 
-def timed(
-    forward: Callable[[], torch.Tensor], device: torch.device, seconds: float = TIMING_SECONDS
-) -> tuple[float, float]:
+def timed(forward: Callable[[], Tensor], device: torch.device, seconds: float) -> tuple[float, float]:
     """The usual seconds of a call with its backward pass, and without."""
 
     def run() -> tuple[float, float]:

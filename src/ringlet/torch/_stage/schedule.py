@@ -16,24 +16,21 @@ EXPECTED = 3
 
 # What the last stage does with a micro-batch's input to the last unit.
 Finish = Callable[[Tensor, MicroBatch, Pass], None]
+# Each micro-batch comes after the key that seeds its dropout.
+Keyed = Sequence[tuple[tuple[int, ...], MicroBatch]]
 
 
 class Schedule:
     """`batches` go through `stages`, of which this machine is `stages[place]`.
 
-    Each has a key that seeds its dropout. If gradients are enabled, `finish` must leave one on its tensor.
+    If gradients are enabled, `finish` must leave one on its tensor.
 
     A tied model's embedding is on the last stage, which feeds the first. So the tensor that both ends use
     has one holder, and only activations travel, never that tensor or its gradient.
     """
 
     def __init__(
-        self,
-        model: Model,
-        channel: Channel,
-        stages: Sequence[Assignment],
-        place: int,
-        batches: Sequence[tuple[tuple[int, ...], MicroBatch]],
+        self, model: Model, channel: Channel, stages: Sequence[Assignment], place: int, batches: Keyed
     ) -> None:
         self._model, self._channel, self._batches = model, channel, batches
         self._stage, self._later = stages[place], len(stages) - 1 - place
@@ -79,10 +76,9 @@ class Schedule:
             if wants_gradient:
                 self._inputs[number] = hidden.requires_grad_()
         units = range(stage.start, stage.stop - (not self._later))
+        how = Pass(key, stage.start + stage.recompute, self._channel.check)
         with self.stopwatch:
-            return self._model.forward(
-                units, hidden, batch, Pass(key, stage.start + stage.recompute, self._channel.check)
-            )
+            return self._model.forward(units, hidden, batch, how)
 
     def _send(self, number: int, output: Tensor) -> None:
         if output.requires_grad:

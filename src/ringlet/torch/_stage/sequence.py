@@ -16,17 +16,14 @@ from ringlet.torch._stage.units import MicroBatch, Pass, Unit, digest_of, move_b
 from ringlet.torch._stage.weights import Weights
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Modules = Sequence[nn.Module] | nn.Sequential | nn.ModuleList
 
 
 class ModuleSequence(Model):
     """Works on a copy of the modules. Modules that share a tensor form one unit with those between them."""
 
     def __init__(
-        self,
-        modules: Sequence[nn.Module] | nn.Sequential | nn.ModuleList,
-        weights: Weights | None,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, modules: Modules, weights: Weights | None, dtype: torch.dtype, device: torch.device
     ) -> None:
         super().__init__(device, autocast=dtype != torch.float32 and fastest(device) == BFLOAT16)
         given = modules if isinstance(modules, nn.Sequential) else nn.Sequential(*modules)
@@ -140,9 +137,8 @@ class ModuleSequence(Model):
             )
         key = repr([self._modules[n] for n in self.units[unit].layers]), hidden.shape, output.shape
         if key not in self._costs:
-            seconds = profile.timed(
-                forward, self.device, 2 * profile.TIMING_SECONDS / max(len(self.units), 2)
-            )
+            allowed = 2 * profile.TIMING_SECONDS / max(len(self.units), 2)
+            seconds = profile.timed(forward, self.device, allowed)
             self._costs[key] = Cost(*seconds, profile.kept_at(1, 1, forward, weights))
         return self._costs[key], output
 

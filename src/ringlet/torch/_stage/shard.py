@@ -13,7 +13,7 @@ from ringlet.torch._stage import devices
 from ringlet.torch._stage.model import Model
 from ringlet.torch._stage.optimizer import Optimizer
 from ringlet.torch._stage.tensor_files import open_tensors, save_tensors
-from ringlet.torch._stage.units import Unit, digest_of
+from ringlet.torch._stage.units import Slot, Unit, digest_of
 
 
 @contextlib.contextmanager
@@ -83,8 +83,16 @@ class TorchShard:
 
     @devices.allocating()
     def load_state(self, unit: int, file: Path | None) -> None:
+        model, changing = self._model, self._model.units[unit].changing
         with reading_state(file) if file else contextlib.nullcontext() as read:
-            self._load_state(unit, read)
+            for slot in changing.values():
+                slot.fill(slot.meta.detach())  # There may be no room for both the old and the new.
+            state = model.load(unit, changing, read or model.initial)
+            for name in (name for name, slot in changing.items() if slot.trained):
+                state[name].grad = torch.zeros_like(state[name])
+                for moment in (name + end for end in self.optimizer.moments):
+                    state[moment] = read(moment).to(model.device) if read else torch.zeros_like(state[name])
+        self._state[unit] = state
 
     def capture(self, unit: int, *, copy: bool) -> Callable[[Path], None]:
         tensors = {name: tensor.detach().to("cpu", copy=copy) for name, tensor in self._state[unit].items()}
@@ -99,21 +107,17 @@ class TorchShard:
 
     def weights(self) -> dict[str, Tensor]:
         """Those that are trained."""
-        return {name: weight for _, name, weight in self._trained()}
+        return {name: state[name] for state, name, slot in self._held() if slot.trained}
 
     def moments(self) -> list[Tensor]:
+        """The first moment of each weight, and then the next."""
         return [tensor for moment in self._moments() for tensor in moment]
 
     def gradients(self) -> list[Tensor]:
-        return [weight.grad for _, _, weight in self._trained() if weight.grad is not None]
+        return [weight.grad for weight in self.weights().values() if weight.grad is not None]
 
     def statistics(self) -> list[Tensor]:
-        return [
-            self._state[unit][name]
-            for unit in self.units
-            for name, slot in self._model.units[unit].slots.items()
-            if slot.statistic
-        ]
+        return [state[name] for state, name, slot in self._held() if slot.statistic]
 
     def begin_step(self) -> None:
         if gradients := self.gradients():
@@ -133,34 +137,16 @@ class TorchShard:
     @torch.no_grad()
     def update(self, version: Version, lr: float, scale: float) -> None:
         self.version, self._statistics = None, []
-        gradients = self.gradients()
-        if gradients and scale != 1:
-            torch._foreach_mul_(gradients, scale)
-        if gradients:
-            self.optimizer.update(list(self.weights().values()), gradients, self._moments(), version.step, lr)
+        if weights := list(self.weights().values()):
+            if scale != 1:
+                torch._foreach_mul_(self.gradients(), scale)
+            self.optimizer.update(weights, self._moments(), version.step, lr)
         self.version = version
 
     def _moments(self) -> list[list[Tensor]]:
-        trained = list(self._trained())
-        return [
-            [self._state[unit][name + end] for unit, name, _ in trained] for end in self.optimizer.moments
-        ]
+        trained = [(state, name) for state, name, slot in self._held() if slot.trained]
+        return [[state[name + end] for state, name in trained] for end in self.optimizer.moments]
 
-    def _load_state(self, unit: int, read: Callable[[str], Tensor] | None) -> None:
-        model, changing = self._model, self._model.units[unit].changing
-        for slot in changing.values():
-            slot.fill(slot.meta.detach())  # There may be no room for both the old and the new.
-        state = model.load(unit, changing, read or model.initial)
-        for name in (name for name, slot in changing.items() if slot.trained):
-            state[name].grad = torch.zeros_like(state[name])
-            for end in self.optimizer.moments:
-                state[name + end] = (
-                    read(name + end).to(model.device) if read else torch.zeros_like(state[name])
-                )
-        self._state[unit] = state
-
-    def _trained(self) -> Iterator[tuple[int, str, Tensor]]:
-        for unit in self.units:
-            for name, slot in self._model.units[unit].slots.items():
-                if slot.trained:
-                    yield unit, name, self._state[unit][name]
+    def _held(self) -> list[tuple[dict[str, Tensor], str, Slot]]:
+        """Each slot, after its unit's state and its name."""
+        return [(self._state[n], *item) for n in self.units for item in self._model.units[n].slots.items()]

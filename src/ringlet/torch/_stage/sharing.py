@@ -66,9 +66,8 @@ class Sharing:
     def note_step(self, plan: Plan, seconds: float) -> None:
         """`seconds` are the busiest member's."""
         backward = estimate.BESIDE_GRADIENTS * min(len(plan.working) / plan.micro_batches, 1)
-        self.chooser.note_step(
-            seconds, seconds * (backward if plan.split == "data" else BESIDE_ACTIVATIONS), seconds
-        )
+        beside = backward if plan.split == "data" else BESIDE_ACTIVATIONS
+        self.chooser.note_step(seconds, seconds * beside, seconds)
 
     def end_step(self, examples: float) -> None:
         """After the update."""
@@ -97,9 +96,8 @@ class Sharing:
             feedback = self._feedback.setdefault(number, Compression(self.method)) if self.method else None
             return self._group.all_reduce_async(bucket, compression=feedback)
 
-        units = (
-            self._model.units if plan.split == "data" and len(plan.working) > 1 and not self.stream else []
-        )
+        shared = plan.split == "data" and len(plan.working) > 1 and not self.stream
+        units = self._model.units if shared else []
         return GradientSum(weights(units[1:-1]), weights(units[:1] + units[1:][-1:]), start)
 
     def average_statistics(self, attempt: Attempt, plan: Plan) -> None:
@@ -153,10 +151,10 @@ class Sharing:
         return max(takers.count(place) * each for place, each in enumerate(seconds))
 
     def _trained_shapes(self) -> list[Tensor]:
-        return [slot.meta for unit in self._model.units for slot in unit.slots.values() if slot.trained]
+        return [slot.meta for slot in self._model.slots.values() if slot.trained]
 
     def _statistics(self, plan: Plan, attempt: Attempt) -> list[Tensor]:
-        shapes = [slot.meta for unit in self._model.units for slot in unit.slots.values() if slot.statistic]
+        shapes = [slot.meta for slot in self._model.slots.values() if slot.statistic]
         found = self._shard.statistics() if plan.units_of(attempt.me) else shapes
         return [tensor for tensor in found if tensor.is_floating_point()]
 

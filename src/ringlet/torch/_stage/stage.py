@@ -26,7 +26,7 @@ from ringlet.torch._stage.model import Model, Objective
 from ringlet.torch._stage.schedule import Schedule
 from ringlet.torch._stage.shard import TorchShard
 from ringlet.torch._stage.sharing import Sharing
-from ringlet.torch._stage.units import MicroBatch, Pass
+from ringlet.torch._stage.units import MicroBatch, Pass, Write
 
 
 @dataclass
@@ -83,7 +83,7 @@ class TorchStage:
         step, sharing = self._step, self.sharing
         total = sharing.gradient_sum(attempt, plan)
         try:
-            work = self._pass(attempt, plan, step.batches, (self.recipe.seed, step.index), total)
+            work = self._pass(attempt, plan, step.batches, total)
         except (MemberLost, MemoryError):
             total.finish()
             raise
@@ -121,7 +121,7 @@ class TorchStage:
         self.sharing.align(attempt, plan)
 
     def evaluate(self, attempt: Attempt, plan: Plan) -> float:
-        return self._pass(attempt, plan, self.feed.held_out(self.model), (), None).loss
+        return self._pass(attempt, plan, self.feed.held_out(self.model)).loss
 
     def generate(
         self, attempt: Attempt, plan: Plan, prompt: list[int], most: int, stop: list[int]
@@ -148,13 +148,7 @@ class TorchStage:
                     break
         return tokens[len(prompt) :]
 
-    def gather(
-        self,
-        attempt: Attempt,
-        plan: Plan,
-        taken: Mapping[str, int],
-        write: Callable[[str, Tensor], None] | None,
-    ) -> None:
+    def gather(self, attempt: Attempt, plan: Plan, taken: Mapping[str, int], write: Write | None) -> None:
         names = [(number, name) for number, unit in enumerate(self.model.units) for name in unit.changing]
         with Channel(attempt, self.mailbox) as channel:
             for place, (unit, name) in enumerate(names):
@@ -171,16 +165,10 @@ class TorchStage:
                     write(name, channel.receive(holder, name)[0])
 
     def _pass(
-        self,
-        attempt: Attempt,
-        plan: Plan,
-        batches: list[MicroBatch],
-        key: tuple[int, ...],
-        total: GradientSum | None,
+        self, attempt: Attempt, plan: Plan, batches: list[MicroBatch], total: GradientSum | None = None
     ) -> _Work:
         """This member's part in running `batches`, and given the `total` their backward pass."""
-        training = total is not None
-        model, stages, work = self.model, plan.working, _Work()
+        model, stages, work, training = self.model, plan.working, _Work(), total is not None
         if (stage := plan.stage_of(attempt.me)) is None or not stage.units:
             return work
         pieces, place = dict(enumerate(model.pieces(batches))), stages.index(stage)
@@ -189,6 +177,7 @@ class TorchStage:
             pieces = {number: piece for number, piece in pieces.items() if takers[number] == place}
             stages, place = (stage,), 0
         work.batches = model.join(list(pieces.values()), plan.capacity)
+        key = (self.recipe.seed, self._step.index) if training else ()
         keyed = [((*key, number), batch) for number, batch in zip(pieces, work.batches, strict=False)]
         count, losses = sum(batch.count for batch in batches), []
 
@@ -197,24 +186,18 @@ class TorchStage:
                 total.watch()
             losses.append(self.objective(model, hidden, batch, how, 1 / count if training else None))
 
-        form = self.sharing.method if training else None
-        with (
-            model.running(training=training),
-            Channel(attempt, self.mailbox, form) as channel,
-            devices.allocating(),
-        ):
+        channel = Channel(attempt, self.mailbox, self.sharing.method if training else None)
+        with model.running(training=training), channel, devices.allocating():
             if isinstance(self.objective, Preference):  # Messages with the same label keep their order.
                 self.objective.run_reference(model, Schedule(model, channel, stages, place, keyed).run)
             if training and isinstance(model, LanguageModel) and work.batches:
-                model.compiler.graphs = len(stages) == 1 and not (
-                    stage.recompute or stage.streamed or model.in_4_bits
-                )
-                costs.compile_layers(model, stage.units, work.batches[0], self._seconds_ahead(), self.say)
+                saving = stage.recompute or stage.streamed or model.in_4_bits
+                model.compiler.graphs = len(stages) == 1 and not saving
+                # By the quicker of the last two steps, so nothing holds up the first.
+                seconds_ahead = (self.goal - self._step.index) * min(self._recent)
+                for news in costs.compiling(model, stage.units, work.batches[0], seconds_ahead):
+                    self.say(news)
             (schedule := Schedule(model, channel, stages, place, keyed)).run(finish)
             work.seconds = schedule.stopwatch.seconds()
         work.loss = float(torch.stack(losses).cpu().double().sum()) / count if losses else 0.0
         return work
-
-    def _seconds_ahead(self) -> float:
-        """By the quicker of the last two steps, so nothing holds up the first."""
-        return (self.goal - self._step.index) * min(self._recent)

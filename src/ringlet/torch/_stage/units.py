@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+# Takes the name of a tensor, and its value.
+Write = Callable[[str, Tensor], object]
+
 
 @dataclass
 class Slot:

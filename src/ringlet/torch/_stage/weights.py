@@ -50,7 +50,7 @@ class StoredWeights(Weights):
             data = torch.from_numpy(self.store.read(tensor, mapped=mapped))
         except OSError as error:
             raise RingletError(f"Cannot read the model's weights: {error}.") from None
-        return data.view(_dtype(tensor)).reshape(tensor.shape)
+        return data.view(getattr(torch, DTYPES[tensor.dtype])).reshape(tensor.shape)
 
 
 def listed_only(source: Folder) -> StoredWeights:
@@ -63,18 +63,13 @@ def of_language_model(name: str | os.PathLike[str], check: Callable[[Any], objec
     require("transformers", "finetune")
     from ringlet._models.origin import Origin
 
-    with naming(name):
-        return _open(Origin(name), check)
+    with naming(name), (source := Origin(name)).hashing() as hashed:
+        check(source.settings)
+        return of_hashed(source, hashed())
 
 
 def of_modules(path: str | os.PathLike[str]) -> StoredWeights:
-    with naming(path):
-        return _open(Folder(Path(path)), lambda settings: None)
-
-
-def _open(source: Folder, check: Callable[[Any], object]) -> StoredWeights:
-    with source.hashing() as hashed:
-        check(source.settings)
+    with naming(path), (source := Folder(Path(path))).hashing() as hashed:
         return of_hashed(source, hashed())
 
 
@@ -83,8 +78,3 @@ def of_hashed(source: Folder, tensors: list[Tensor]) -> StoredWeights:
     weights = StoredWeights(source.settings, tensors, store, model_digest(tensors))
     weights.former = {source.former_digest(tensors): weights.digest}
     return weights
-
-
-def _dtype(tensor: Tensor) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, DTYPES[tensor.dtype])
-    return dtype

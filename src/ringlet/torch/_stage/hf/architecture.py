@@ -57,9 +57,7 @@ def layers_of(model: Any) -> str:
     """The name of the model's list of decoder layers."""
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     for scope in model.get_decoder(), model:
-        lists = [
-            found for found in scope.modules() if isinstance(found, nn.ModuleList) and len(found) == count
-        ]
+        lists = [each for each in scope.modules() if isinstance(each, nn.ModuleList) and len(each) == count]
         if count and lists:
             return str(next(name for name, module in model.named_modules() if module is lists[0]))
     raise Unsupported(model.config.model_type, "it has no single list of layers")

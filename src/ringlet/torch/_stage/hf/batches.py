@@ -104,8 +104,6 @@ def end_to_end(examples: Sequence[MicroBatch]) -> MicroBatch:
 
 def in_rows(examples: Sequence[MicroBatch]) -> MicroBatch:
     ids = pad_sequence([example.inputs[0] for example in examples], batch_first=True)
-    targets = pad_sequence(
-        [example.targets[0] for example in examples], batch_first=True, padding_value=IGNORED
-    )
+    targets = pad_sequence([each.targets[0] for each in examples], batch_first=True, padding_value=IGNORED)
     mask = pad_sequence([torch.ones_like(example.inputs[0]) for example in examples], batch_first=True)
     return MicroBatch(ids, targets, sum(example.count for example in examples), int(mask.sum()), mask)

@@ -31,9 +31,8 @@ def _backward(
     of_queries, of_keys, of_values = [], key.new_zeros(key.shape), value.new_zeros(value.shape)
     for rows, seen, keys, weights in _blocks(queries, key, lengths):
         arrived = gradient[:, rows].contiguous()
-        of_scores = torch.ops.aten._softmax_backward_data(
-            arrived @ value[:, seen].mT, weights, -1, weights.dtype
-        )
+        of_weights = arrived @ value[:, seen].mT
+        of_scores = torch.ops.aten._softmax_backward_data(of_weights, weights, -1, weights.dtype)
         of_queries.append(of_scores @ keys)
         of_keys[:, seen].add_(of_scores.mT @ queries[:, rows])
         of_values[:, seen].add_(weights.mT @ arrived)

@@ -1,6 +1,6 @@
 """What a language model's units cost on this machine for each token, and which fast paths hold here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -53,41 +53,30 @@ def measure(
     return costs, Tokens(tokens, len(examples) // together, most, capacities)
 
 
-def compile_layers(
-    model: LanguageModel,
-    units: Sequence[int],
-    batch: MicroBatch,
-    seconds: float,
-    say: Callable[[str], object],
-) -> None:
-    """Of these loaded units, which have `seconds` of work ahead, if that is long enough to gain."""
+def compiling(model: LanguageModel, units: Sequence[int], batch: MicroBatch, seconds: float) -> Iterator[str]:
+    """Compile these loaded units if their `seconds` of work ahead are enough to gain. Yields the news."""
     layers = [number for number in units if not model.units[number].role and not model.random]
     for kind, number in {model.units[number].signature: number for number in layers}.items():
         share = sum(model.units[each].signature == kind for each in layers) / len(layers)
         if model.compiler.pays(kind, share * seconds):
-            say("Compiling the layers, as this run is long enough to gain by it...")
+            yield "Compiling the layers, as this run is long enough to gain by it..."
             hidden = _hidden(model, batch)
             trained = [slot.value for slot in model.units[number].slots.values() if slot.trained]
             forward = partial(model.forward, range(number, number + 1), hidden, batch, Pass())
-            say(model.compiler.prove(kind, trial.with_gradients(forward, [hidden, *trained])))
+            yield model.compiler.prove(kind, trial.with_gradients(forward, [hidden, *trained]))
 
 
 def _layers(model: LanguageModel, unit: int, length: int, longest: int) -> Cost:
     def forward(count: int, length: int) -> Callable[[], Tensor]:
         batch = _zeros(model, count, length)
-        return partial(
-            model.forward,
-            range(unit, unit + 1),
-            _hidden(model, batch) if unit else batch.inputs,
-            batch,
-            Pass(),
-        )
+        hidden = _hidden(model, batch) if unit else batch.inputs
+        return partial(model.forward, range(unit, unit + 1), hidden, batch, Pass())
 
     timed = TIMED_TOKENS[model.device.type]
     length, few = min(length, timed), min(FEW_TOKENS, longest)
     count, shorter = timed // length, min(longest, timed)
     with model.random_weights(unit) as weights:
-        seconds, forward_seconds = profile.timed(forward(count, length), model.device)
+        seconds, forward_seconds = profile.timed(forward(count, length), model.device, profile.TIMING_SECONDS)
         least, _ = profile.timed(forward(1, few), model.device, profile.TIMING_SECONDS / 8)
         with model.frozen.brought(unit, again=False) as working:
             kept = profile.kept_at(longest, shorter, lambda length: forward(1, length)(), weights + working)
@@ -114,9 +103,8 @@ def _head(model: LanguageModel, labelled: float) -> Cost:
     if model.adapted and model.layout.plain_head and not model.units[-1].changing:
         # It takes a quarter of the memory, so it need not be faster on so small a vocabulary.
         model.fused = trial.gain("the fused loss", plain, fused, model.device, exact=model.exact) > 0.8
-    seconds, _ = profile.timed(
-        lambda: (fused if model.fused else plain)()[0], model.device, profile.TIMING_SECONDS / 4
-    )
+    taken = fused if model.fused else plain
+    seconds, _ = profile.timed(lambda: taken()[0], model.device, profile.TIMING_SECONDS / 4)
     # The logits, and in float32 their logarithms and the gradient of either.
     scratch = count * vocabulary * (2 * rows.itemsize + 1 if model.fused else 12 + rows.itemsize)
     scratch += 6 * min(head.SLICE, vocabulary * width) * model.adapted

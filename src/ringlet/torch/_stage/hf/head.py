@@ -72,9 +72,7 @@ class Table:
             losses.append(own := logarithms.gather(1, target))
             if scale is not None:
                 part.copy_(logarithms.exp_().scatter_(1, target, own.expm1()))
-        if scale is None:
-            return -torch.cat(losses)[:, 0], None
-        return -torch.cat(losses)[:, 0], self.gradient(logits) * scale
+        return -torch.cat(losses)[:, 0], None if scale is None else self.gradient(logits) * scale
 
     def gradient(self, of_logits: Tensor) -> Tensor:
         """That of the rows. The slices' parts are added up in float32."""

@@ -19,7 +19,7 @@ from ringlet.torch._stage.hf.adapters import Adapters
 from ringlet.torch._stage.hf.cuts import Cuts, Layout
 from ringlet.torch._stage.hf.stored_names import StoredNames
 from ringlet.torch._stage.model import Model
-from ringlet.torch._stage.units import MicroBatch, Pass, Slot, Unit, move_buffers, slots_of
+from ringlet.torch._stage.units import MicroBatch, Pass, Slot, Unit, Write, move_buffers, slots_of
 from ringlet.torch._stage.weights import Weights
 
 # The tokens in a micro-batch of a model with dropout.
@@ -135,15 +135,12 @@ class LanguageModel(Model):
         if not batch.count:
             return hidden, hidden.new_zeros(0), None
         labelled = (batch.targets.flatten() != batches.IGNORED).nonzero().flatten()
-        places, targets = devices.to_device(
-            torch.stack([labelled, batch.targets.flatten()[labelled]]), self.device
-        )
-        rows, scorer = (
-            hidden.flatten(0, 1).index_select(0, places),
-            head.by_autograd(partial(self.logits, how=how)),
-        )
+        both = torch.stack([labelled, batch.targets.flatten()[labelled]])
+        places, targets = devices.to_device(both, self.device)
+        rows = hidden.flatten(0, 1).index_select(0, places)
+        scorer = head.by_autograd(partial(self.logits, how=how))
         if self.layout.plain_head:
-            rows = self._run_head(rows, how, until_head=True)
+            rows = self.logits(rows, how, until_head=True)
             scorer = self._table().score if self.fused else head.by_autograd(self._linear)
         count, found = -(-len(rows) // head.rows_in_chunk(len(self.head.weight), self.device)), []
         scales: Any = scale.tensor_split(count) if isinstance(scale, Tensor) else [scale] * count
@@ -153,9 +150,11 @@ class LanguageModel(Model):
         losses, gradients = zip(*found, strict=True)
         return rows, torch.cat(losses), None if scale is None else torch.cat(gradients)
 
-    def logits(self, hidden: Tensor, how: Pass) -> Tensor:
-        """For a row of positions."""
-        return self._run_head(hidden, how, until_head=False)
+    def logits(self, rows: Tensor, how: Pass, until_head: bool = False) -> Tensor:
+        """Or else the head's own input. Each row goes through as a sequence of its own."""
+        ids, last = torch.zeros((len(rows), 1), dtype=torch.long), len(self.units) - 1
+        batch = MicroBatch(ids, ids, 0, len(ids), torch.ones_like(ids), (1,) * self.layout.packs)
+        return self.run(range(last, last + 1), rows.unsqueeze(1), batch, how, until_head).squeeze(1)
 
     def run(
         self, units: range, hidden: Tensor, batch: MicroBatch, how: Pass, until_head: bool = False
@@ -169,9 +168,7 @@ class LanguageModel(Model):
             return self.run_unit(unit, how._replace(key=key), call, *args, **kwargs)
 
         given = {"input_ids": batch.inputs, "attention_mask": batch.mask, "position_ids": batch.positions}
-        inputs = {
-            name: devices.to_device(each, self.device) for name, each in given.items() if each is not None
-        }
+        inputs = {name: devices.to_device(t, self.device) for name, t in given.items() if t is not None}
         pack = None
         if batch.lengths:
             past = 0 if batch.cache is None or batch.positions is None else int(batch.positions[0, 0])
@@ -191,7 +188,7 @@ class LanguageModel(Model):
             return self.adapters.initial(name)
         return self._names.read(name, mapped=mapped)
 
-    def writing(self, write: Callable[[str, Tensor], object]) -> Callable[[str, Tensor], object]:
+    def writing(self, write: Write) -> Write:
         """Other tools know the names in the model's files, and for an adapter those of its own class."""
         if not (adapters := self.adapters):
             return self._names.writing(write)
@@ -203,12 +200,6 @@ class LanguageModel(Model):
             for slot in self.units[unit].slots.values():
                 zero = torch.zeros((), dtype=slot.working or slot.meta.dtype, device=self.device)
                 slot.fill(zero.expand(slot.meta.shape)).requires_grad_(False)
-
-    def _run_head(self, rows: Tensor, how: Pass, until_head: bool) -> Tensor:
-        """Each row goes through as a sequence of its own."""
-        ids, last = torch.zeros((len(rows), 1), dtype=torch.long), len(self.units) - 1
-        batch = MicroBatch(ids, ids, 0, len(ids), torch.ones_like(ids), (1,) * self.layout.packs)
-        return self.run(range(last, last + 1), rows.unsqueeze(1), batch, how, until_head).squeeze(1)
 
     def _table(self) -> head.Table:
         source = slot.source if (slot := self._tables.get(self.head)) else None
@@ -234,7 +225,7 @@ class LanguageModel(Model):
     def _keep_as_stored(self, stored: torch.dtype) -> None:
         """The layers' frozen matrices, and the two tables. The other tensors are small."""
         tables = {self.head, self.root.get_input_embeddings()} if self._linear_head else set()
-        for name, slot in (item for unit in self.units for item in unit.slots.items()):
+        for name, slot in self.slots.items():
             module, matrix = slot.places[0][0], isinstance(slot.meta, nn.Parameter) and slot.meta.ndim > 1
             if matrix and lora.PREFIX not in name and (module in tables or self.layout.block_of(name)):
                 slot.streams = module not in tables or all(each in tables for each, _ in slot.places)
@@ -248,7 +239,7 @@ class LanguageModel(Model):
         """In a dry run the files are not quantised yet."""
         names = self._names
         packings = names.packings or (names.packable(self.layout.layers) if recipe.quantize else {})
-        for name, slot in (item for unit in self.units for item in unit.slots.items() if item[0] in packings):
+        for name, slot in (item for item in self.slots.items() if item[0] in packings):
             if not slot.working:
                 raise ValueError(f"{name} is in 4 bits, which only the frozen layers under LoRA can be.")
             row = torch.empty(packings[name].nbytes, dtype=torch.uint8, device="meta")

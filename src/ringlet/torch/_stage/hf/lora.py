@@ -39,9 +39,8 @@ def targets_of(model: nn.Module, layers: str, routers: bool) -> dict[str, nn.Mod
     def below(parent: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         for name, module in parent.named_children():
             called_so = "Router" in type(module).__name__
-            if not routers and (
-                called_so or name == "router" or (name == "gate" and hasattr(parent, "experts"))
-            ):
+            routes = called_so or name == "router" or (name == "gate" and hasattr(parent, "experts"))
+            if routes and not routers:
                 continue
             if not (isinstance(module, nn.Linear) or _transposed(module)):
                 yield from below(module, f"{path}.{name}")

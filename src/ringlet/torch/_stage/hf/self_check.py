@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ringlet._models.config import Unsupported, configure
 from ringlet._recipe import Recipe
 from ringlet._text import printable
-from ringlet.torch._stage import devices
+from ringlet.torch._stage import devices, profile
 from ringlet.torch._stage.hf import architecture
 from ringlet.torch._stage.hf.batches import IGNORED
 from ringlet.torch._stage.hf.cuts import Layout
@@ -31,6 +31,7 @@ from ringlet.torch._stage.weights import Weights
 CPU = torch.device("cpu")
 TOLERANCE = 2e-3
 MOST_PARAMETERS = 40_000_000
+# A setting that the copy has kept at its full size can make one run of it take gigabytes.
 MOST_KEPT_BYTES = 256 << 20
 
 
@@ -45,7 +46,7 @@ def _verified(settings: str) -> Layout:
     if getattr(config.get_text_config(), "layerdrop", 0):
         raise Unsupported(config.model_type, "it skips layers at random. Set layerdrop to 0 in config.json")
     failure: Exception | None = None
-    with devices.private_random_state(CPU), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+    with devices.using(CPU), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
         for narrow_copy in narrow_copies(config):
             try:
                 small = narrow_copy()
@@ -97,14 +98,13 @@ class _Whole(Weights):
         trace = Trace(model)
         head, made = model.get_output_embeddings(), []
         head.register_forward_hook(lambda module, args, logits: made.append(logits.clone()))
-        with _limited_memory():
+        with profile.keeping(MOST_KEPT_BYTES):
             output = model.train(self.training)(**self.batch, use_cache=False)
         self.loss = output.loss
         plain = type(head) is nn.Linear and len(made) == 1 and torch.equal(made[0], output.logits)
-        self.layout, self.gradients = (
-            replace(trace.layout(self.loss), plain_head=plain),
-            _gradients(self.loss, parameters),
-        )
+        self.layout = replace(trace.layout(self.loss), plain_head=plain)
+        found = torch.autograd.grad(self.loss, list(parameters.values()), allow_unused=True)
+        self.gradients = {name: g for name, g in zip(parameters, found, strict=True) if g is not None}
 
     @torch.no_grad()
     def _probe(self, model: Any, ids: Tensor) -> bool:
@@ -169,28 +169,6 @@ def _leaks(embedded: Tensor, hidden: Tensor, length: int) -> bool:
     later = hidden[0, length:]
     (gradient,) = torch.autograd.grad(later, embedded, torch.randn_like(later), retain_graph=True)
     return bool(gradient[0, :length].any())
-
-
-def _gradients(loss: Tensor, parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
-    found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
-    return {name: gradient for name, gradient in zip(parameters, found, strict=True) if gradient is not None}
-
-
-def _limited_memory() -> Any:
-    """A setting that the copy has kept at its full size can make one run of it take gigabytes."""
-    seen: set[int] = set()
-    total = 0
-
-    def note(tensor: Tensor) -> Tensor:
-        nonlocal total
-        storage = tensor.untyped_storage()
-        total += 0 if storage.data_ptr() in seen else storage.nbytes()
-        seen.add(storage.data_ptr())
-        if total > MOST_KEPT_BYTES:
-            raise ValueError(f"it would keep more than {MOST_KEPT_BYTES >> 20} MiB")
-        return tensor.detach()
-
-    return torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
 
 
 def _brief(error: Exception) -> str:

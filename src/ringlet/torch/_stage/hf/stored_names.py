@@ -23,21 +23,18 @@ class StoredNames:
 
     def __init__(self, model: Any, weights: Weights) -> None:
         self._model, self._weights = model, weights
-        conversion_mapping = require("transformers.conversion_mapping", "finetune")
-        core_model_loading = require("transformers.core_model_loading", "finetune")
+        loading = require("transformers.core_model_loading", "finetune")
         tensors = model.state_dict(keep_vars=True)
-        rules = conversion_mapping.get_model_conversion_mapping(model)
-        renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
-        self._order = core_model_loading.dot_natural_key
+        rules = require("transformers.conversion_mapping", "finetune").get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        self._order = loading.dot_natural_key
         self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         # For each tensor of the model: the stored ones that make it, and the pattern that each matched.
         self._parts: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
         for stored in sorted(weights.shapes, key=self._order):
             for tried in (renamings, converters), ([], []):
-                name, pattern = core_model_loading.rename_source_key(
-                    stored, *tried, model.base_model_prefix, tensors
-                )
+                name, pattern = loading.rename_source_key(stored, *tried, model.base_model_prefix, tensors)
                 if name in tensors:
                     self._parts[name].append((stored, pattern))
                     break
@@ -111,9 +108,7 @@ class StoredNames:
             return dict.fromkeys(parts, tensors[first])
         converter = self._converters[pattern].reverse_transform()
         for operation in converter.operations:
-            if getattr(
-                operation, "check_dims", False
-            ):  # It would leave a tensor of the model's shape as it is.
+            if getattr(operation, "check_dims", False):  # It would leave one of the model's shape as it is.
                 operation.check_dims = tensors[first].shape == self._weights.shapes[min(parts)]
         for name in sorted(tensors, key=self._order):
             key, pattern = converter.rename_source_key(name)
