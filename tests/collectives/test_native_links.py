@@ -1,20 +1,15 @@
-"""What only the C executor has: shared memory, stripes over several sockets, and worker threads."""
+"""What only the C executor has: shared memory, and stripes over several sockets."""
 
-import contextlib
 import mmap
-import os
 import socket
-import stat
 
 import numpy as np
-import psutil
 import pytest
 
 from lab import wait_until
 from ringlet import _collectives as collectives
 from ringlet._collectives.compression import CompressedAllReduce, Compression
 from ringlet._collectives.leaves import scatter
-from ringlet._network import platform
 from ringlet._network.security import records
 from ringlet._network.security.session import Segment
 from ringlet._network.shared_memory import SEGMENT_BYTES
@@ -92,76 +87,24 @@ def test_small_operations_use_only_the_first_path():
             cluster.run([collectives.AllReduce([row], [row], ("",), "sum") for row in np.ones((2, 50_000))])
 
 
-@pytest.fixture
-def many_cores(monkeypatch):
-    """Mocked, as the machines that run the tests have none to spare."""
-    monkeypatch.setattr(platform, "usable_cores", lambda: 1000)
-    yield
-    monkeypatch.undo()
-    with Cluster(1):
-        pass  # Its executor goes back to the real number.
-
-
 @pytest.mark.parametrize(("machines", "paths"), [("ab", 1), ("abc", 1), ("abcd", 2)])
-def test_workers_give_the_same_results_across_changes_of_key(many_cores, monkeypatch, machines, paths):
+def test_long_plans_give_the_same_results_across_changes_of_key(monkeypatch, machines, paths):
     monkeypatch.setattr(records, "RECORDS_PER_KEY", 50)
     with NativeCluster(machines, paths, segment=4096) as cluster:
         check_collectives(cluster, 200_003)
 
 
-def threads():
-    return psutil.Process().num_threads()
-
-
-def sockets():
-    """Whether each blocks, by descriptor."""
-    found = {}
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-                found[descriptor] = os.get_blocking(descriptor)
-    return found
-
-
-def test_a_worker_runs_only_while_a_core_is_spare_and_its_failure_is_raised(many_cores):
-    from ringlet._kernels import native
-
-    def start():
-        x = np.ones(1 << 20, "f4")
-        return cluster.start(0, collectives.AllReduce([x], [x], ("",), "sum"))
-
+def test_a_link_that_takes_no_more_is_named():
     with NativeCluster("ab", segment=4096) as cluster:
         cluster.run([collectives.Barrier() for _ in range(2)])
-        others, before, running = sockets(), threads(), start()
-        wait_until(lambda: threads() == before + 1)
-        # The two threads wake each other on these. macOS would block on a full one, whatever the flags.
-        assert [blocks for descriptor, blocks in sockets().items() if descriptor not in others] == [False] * 2
-        native.use_cores(1)
-        wait_until(lambda: threads() == before)
-        x = np.ones(1 << 20, "f4")
-        cluster.start(1, collectives.AllReduce([x], [x], ("",), "sum")).result()
-        running.result()
-        assert (np.frombuffer(cluster.comms[0].workspace.result(x.nbytes), "f4") == 2).all()
-
-        native.use_cores(1000)
         cluster.session(0, 1).sock.shutdown(socket.SHUT_WR)
+        x = np.ones(1 << 20, "f4")
         with pytest.raises(collectives.LinkBroken, match="rank 1 broke: Broken pipe"):
-            start().result()
-        wait_until(lambda: threads() == before)
-
-
-@pytest.mark.skipif(platform.is_macos(), reason="only Linux has quotas")
-@pytest.mark.parametrize(("limit", "cores"), [("max 100000", 8), ("350000 100000", 3), ("2000000 100000", 8)])
-def test_cores_beyond_a_containers_quota_are_not_spare(monkeypatch, tmp_path, limit, cores):
-    (tmp_path / "cpu.max").write_text(limit + "\n")
-    monkeypatch.setattr(platform, "_LINUX_CPU_QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setattr(platform, "_physical_cores", lambda: 8)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
-    assert platform.usable_cores() == cores
+            cluster.start(0, collectives.AllReduce([x], [x], ("",), "sum")).result()
 
 
 @pytest.mark.parametrize("nbytes", [(8 << 20) + 1, (21 << 20) + 77])
-def test_a_long_final_copy_is_shared_out_whole(many_cores, nbytes):
+def test_a_long_final_copy_is_whole(nbytes):
     flat, room = np.random.default_rng(0).bytes(nbytes + 5000), np.zeros(nbytes + 5010, np.uint8)
     with NativeCluster("a"):
         scatter(memoryview(flat), [room[3 : 3 + nbytes], room[3 + nbytes : -7]])

@@ -24,7 +24,6 @@ from ringlet._collectives.plan import (
 from ringlet._collectives.python_executor import PythonExecutor
 from ringlet._collectives.workspace import Workspace
 from ringlet._dtypes import Array
-from ringlet._network import platform
 from ringlet._network.security import records
 from ringlet._network.security.session import Session
 
@@ -48,7 +47,6 @@ class NativeExecutor:
         self.run: Callable[..., int] = partial(native.run_plan, state, check)
         self._add_link = partial(native.add_link, state)
         self._add_shared_link = partial(native.add_shared_link, state)
-        native.use_cores(platform.usable_cores())
         self._sessions: list[Session] = []  # a collected socket would close the descriptor that C has
 
     def link(self, rank: int, session: Session) -> None:

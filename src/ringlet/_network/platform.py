@@ -40,7 +40,6 @@ _LINUX_IP_MULTICAST_ALL = 49
 _LINUX_IPV6_MULTICAST_ALL = 29
 _LINUX_ADDRESS_NOT_READY = 0x40 | 0x08  # IFA_F_TENTATIVE, IFA_F_DADFAILED
 _LINUX_MFD_CLOEXEC = 1
-_LINUX_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # in a container, its own
 _MACOS_KEEPALIVE = (0x10, 0x101, 0x102)  # TCP_KEEPALIVE, TCP_KEEPINTVL, TCP_KEEPCNT
 _MACOS_TCP_RXT_CONNDROPTIME = 0x80  # seconds
 _MACOS_IP_BOUND_IF = 25
@@ -197,26 +196,6 @@ def nameless_memory() -> int:
 def unix_address(name: str) -> str:
     """Where to bind a Unix socket. Linux has names that are no files, and start with a zero byte."""
     return os.path.join(tempfile.gettempdir(), name) if is_macos() else f"\0{name}"
-
-
-def usable_cores() -> int:
-    """Without the second threads of cores: those only look idle while training runs on the first."""
-    try:
-        cores = _physical_cores()
-    except OSError:  # Out of descriptors, which is reported where it does harm.
-        return 1
-    if is_macos():
-        return cores
-    # Cores beyond a quota look idle too, and using them would get the training throttled.
-    with contextlib.suppress(OSError, ValueError):  # Without one, it reads "max".
-        quota, period = map(int, _LINUX_CPU_QUOTA.read_text().split())
-        cores = min(cores, quota // period)
-    return min(cores, len(os.sched_getaffinity(0)))
-
-
-@functools.cache
-def _physical_cores() -> int:
-    return psutil.cpu_count(logical=False) or 1
 
 
 def sysctl_text(name: str) -> str:

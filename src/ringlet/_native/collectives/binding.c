@@ -3,7 +3,6 @@
 
 #include <sys/mman.h>
 
-#include "cores.h"
 #include "kernels.h"
 
 static const char CAPSULE[] = "ringlet.executor";
@@ -53,21 +52,19 @@ static PyObject *new_executor(PyObject *Py_UNUSED(module), PyObject *args) {
         goto failed;
     }
     executor->size = size;
-    executor->only_sockets = 1;
     return capsule;
 failed:
     Py_DECREF(capsule);
     return NULL;
 }
 
-static Link *vacant_link(PyObject *capsule, int rank, const LinkKind *kind) {
+static Link *vacant_link(PyObject *capsule, int rank) {
     Executor *executor = PyCapsule_GetPointer(capsule, CAPSULE);
     if (executor == NULL) return NULL;
     if (rank < 0 || rank >= executor->size || executor->links[rank].kind || executor->links[rank].keys[OUTBOUND]) {
         PyErr_Format(PyExc_ValueError, "rank %d is out of range, or has a link already", rank);
         return NULL;
     }
-    executor->only_sockets &= kind == &socket_link;
     return &executor->links[rank];
 }
 
@@ -80,7 +77,7 @@ static PyObject *add_link(PyObject *Py_UNUSED(module), PyObject *args) {
                           &tag_size, &keys[OUTBOUND], &keys[INBOUND]))
         return NULL;
     if (tag_size == 0 || tag_size > LONGEST_TAG) return PyErr_Format(PyExc_ValueError, "the cipher's tag does not fit");
-    Link *link = vacant_link(capsule, rank, &socket_link);
+    Link *link = vacant_link(capsule, rank);
     _Static_assert(MAX_PATHS == 4, "the format below");
     if (link == NULL || !PyArg_ParseTuple(sockets, "i|iii:add_link", &link->sockets[0], &link->sockets[1],
                                           &link->sockets[2], &link->sockets[3]))
@@ -103,7 +100,7 @@ static PyObject *add_shared_link(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *segment;
     int rank, fd, side;
     if (!PyArg_ParseTuple(args, "OiiOp:add_shared_link", &capsule, &rank, &fd, &segment, &side)) return NULL;
-    Link *link = vacant_link(capsule, rank, &shared_link);
+    Link *link = vacant_link(capsule, rank);
     if (link == NULL || PyObject_GetBuffer(segment, &link->segment, PyBUF_WRITABLE) < 0) return NULL;
     if ((size_t)link->segment.len != shared_link_bytes()) {
         PyBuffer_Release(&link->segment);
@@ -112,13 +109,6 @@ static PyObject *add_shared_link(PyObject *Py_UNUSED(module), PyObject *args) {
     link->sockets[0] = fd;
     link->side = side;
     link->kind = &shared_link;
-    Py_RETURN_NONE;
-}
-
-static PyObject *use_cores(PyObject *Py_UNUSED(module), PyObject *args) {
-    int count;
-    if (!PyArg_ParseTuple(args, "i:use_cores", &count)) return NULL;
-    cores_set(count);
     Py_RETURN_NONE;
 }
 
@@ -179,7 +169,6 @@ static PyMethodDef methods[] = {
     {"new_executor", new_executor, METH_VARARGS, "Makes the state of one epoch's executor."},
     {"add_link", add_link, METH_VARARGS, "Gives an executor the link and keys for a rank."},
     {"add_shared_link", add_shared_link, METH_VARARGS, "Gives an executor the memory that it shares with a rank."},
-    {"use_cores", use_cores, METH_VARARGS, "Says how many cores this process may use, when they are idle."},
     {"run_plan", FAST(run_plan), "Runs a plan, and returns the OR of the flags seen."},
     {"scatter", FAST(leaves_scatter), "Fills arrays of any strides from a flat buffer: all of them, or none."},
     {"all_finite", FAST(leaves_all_finite), "Whether arrays of any strides hold no NaN and no infinity."},

@@ -1,30 +1,18 @@
-/* Runs the two lanes of a plan: on the calling thread, or the outbound one on a worker while a core is spare. The
- * GIL is taken only to call `check` and to get a new key. */
+/* Runs the two lanes of a plan by turns. The GIL is taken only to call `check` and to get a new key. */
 #include "lane.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
-
-#include "cores.h"
 
 enum { MILLISECOND = 1000000, CHECK_INTERVAL = 50 * MILLISECOND, SPIN_TIME = 100000, MAX_SPIN_PENALTY = 63 };
-/* Instructions in each lane. A shorter plan is over before a thread has paid for its start. */
-enum { WORTH_A_WORKER = 16 };
 
 typedef struct {
     Lane lanes[LANES];
-    _Atomic Outcome outcomes[LANES]; /* of each lane's last turn */
+    Outcome outcomes[LANES]; /* of each lane's last turn */
     Job *job;
     Executor *executor;
     PyThreadState *thread;
-
-    int has_worker;
-    pthread_t worker;
-    _Atomic int recalled;
-    int bells[LANES]; /* a socket pair, on which the thread of each lane wakes that of the other */
 } Run;
 
 static int64_t now(void) {
@@ -44,16 +32,15 @@ int executor_rekey(const Executor *executor, Link *link, int lane) {
     return usable ? 0 : -1;
 }
 
-/* Sleeps on the links of the lanes from `first` to `last`, and returns whether a signal ended that. A trickling record
- * is read in large pieces: waking for each packet would take the processor from the training that the transfer is
- * meant to hide behind. */
-static int sleep_on_links(Run *run, int first, int last, int64_t nanoseconds) {
+/* Sleeps on the lanes' links, and returns whether a signal ended that. A trickling record is read in large pieces:
+ * waking for each packet would take the processor from the training that the transfer is meant to hide behind. */
+static int sleep_on_links(Run *run, int64_t nanoseconds) {
     struct pollfd wakers[LANES];
     Link *links[LANES] = {NULL, NULL};
     size_t wanted[LANES];
     nfds_t count = 0;
     int needed = 1;
-    for (int side = first; side <= last; side++) {
+    for (int side = 0; side < LANES; side++) {
         const Lane *lane = &run->lanes[side];
         if (lane->blocked < 0) continue;
         Link *link = links[side] = &run->executor->links[lane->blocked];
@@ -64,58 +51,14 @@ static int sleep_on_links(Run *run, int first, int last, int64_t nanoseconds) {
         if (count == 0 || wakers[0].fd != waker.fd) wakers[count++] = waker;
         wakers[count - 1].events |= waker.events;
     }
-    if (first == last) wakers[count++] = (struct pollfd){.fd = run->bells[first], .events = POLLIN};
     int milliseconds = nanoseconds > 0 ? (int)(nanoseconds / MILLISECOND) + 1 : 0;
     int interrupted = needed && poll(wakers, count, milliseconds) < 0 && errno == EINTR;
-    for (int side = first; side <= last; side++)
+    for (int side = 0; side < LANES; side++)
         if (links[side] != NULL) links[side]->kind->end_sleep(links[side], side, wanted[side]);
-    char ignored[256];
-    if (first == last) recv(run->bells[first], ignored, sizeof ignored, 0);
     return interrupted;
 }
 
-static void wake_other_lane(const Run *run, int side) { send(run->bells[side], "", 1, 0); }
-
 static size_t progress(const Lane *lane) { return lane->done + lane->bytes; }
-
-/* Whatever is no plain progress, such as a failure or a new key, is left to the calling thread. */
-static void *run_outbound_lane(void *argument) {
-    Run *run = argument;
-    const Lane *lane = &run->lanes[OUTBOUND];
-    while (!run->recalled && run->outcomes[OUTBOUND] == UNFINISHED) {
-        size_t done = lane->done, before = progress(lane);
-        Outcome outcome = lane_take_turn(run->job, run->lanes, OUTBOUND);
-        run->outcomes[OUTBOUND] = outcome;
-        if (lane->done != done || outcome != UNFINISHED)
-            wake_other_lane(run, OUTBOUND);
-        else if (progress(lane) == before)
-            sleep_on_links(run, OUTBOUND, OUTBOUND, CHECK_INTERVAL);
-    }
-    return NULL;
-}
-
-/* Only a socket can be used by two threads at once. */
-static void start_worker(Run *run) {
-    const size_t *lengths = run->job->lengths;
-    if (smaller(lengths[OUTBOUND], lengths[INBOUND]) < WORTH_A_WORKER || !run->executor->only_sockets) return;
-    if (cores_spare() < 1 || socketpair(AF_UNIX, SOCK_STREAM, 0, run->bells) < 0) return;
-    for (int side = 0; side < LANES; side++) {
-        fcntl(run->bells[side], F_SETFD, FD_CLOEXEC);
-        /* A busy lane lets its socket fill up, and on macOS MSG_DONTWAIT does not keep `send` from blocking. */
-        fcntl(run->bells[side], F_SETFL, O_NONBLOCK);
-    }
-    run->has_worker = cores_start(&run->worker, run_outbound_lane, run);
-    for (int side = 0; side < LANES && !run->has_worker; side++) close(run->bells[side]);
-}
-
-static void recall_worker(Run *run) {
-    if (!run->has_worker) return;
-    run->recalled = 1;
-    wake_other_lane(run, INBOUND);
-    pthread_join(run->worker, NULL);
-    run->has_worker = 0;
-    for (int side = 0; side < LANES; side++) close(run->bells[side]);
-}
 
 /* Beside a busy Python thread the GIL takes milliseconds to get, and the links idle meanwhile. So while bytes
  * move, `check` is put off until that wait is a small share of the time. */
@@ -155,7 +98,7 @@ static void judge_spin(Executor *executor, int paid_off) {
     executor->spin_debt = paid_off ? 0 : executor->spin_penalty;
 }
 
-/* Returns whether the lane has failed. One that has ended, as it may have on the worker, takes no turn. */
+/* Returns whether the lane has failed. One that has ended takes no turn. */
 static int take_turn(Run *run, int side) {
     Outcome outcome = run->outcomes[side];
     if (outcome == UNFINISHED) outcome = lane_take_turn(run->job, run->lanes, side);
@@ -176,10 +119,8 @@ static int drive(Run *run) {
     int64_t spin_until = 0;
     size_t moved = 0;
     for (int waiting = 0;;) {
-        size_t done = inbound->done, before = progress(outbound) + progress(inbound);
-        if (run->outcomes[OUTBOUND] != UNFINISHED) recall_worker(run);
-        if ((!run->has_worker && take_turn(run, OUTBOUND)) || take_turn(run, INBOUND)) return -1;
-        if (run->has_worker && inbound->done != done) wake_other_lane(run, INBOUND);
+        size_t before = progress(outbound) + progress(inbound);
+        if (take_turn(run, OUTBOUND) || take_turn(run, INBOUND)) return -1;
         int advanced = progress(outbound) + progress(inbound) != before;
         if (advanced && spin_until) judge_spin(run->executor, 1);
         if (run->outcomes[OUTBOUND] == FINISHED && run->outcomes[INBOUND] == FINISHED) return 0;
@@ -196,7 +137,7 @@ static int drive(Run *run) {
                 if (spin_until) judge_spin(run->executor, 0);
                 spin_until = 0;
                 int64_t longest = check_deadline(run->executor, checked, last_moved) - time;
-                interrupted = sleep_on_links(run, run->has_worker ? INBOUND : OUTBOUND, INBOUND, longest);
+                interrupted = sleep_on_links(run, longest);
             }
         }
         int64_t then = time;
@@ -206,7 +147,6 @@ static int drive(Run *run) {
         if (interrupted || time >= check_deadline(run->executor, checked, last_moved)) {
             if (call_check(run, time - last_moved) < 0) return -1;
             checked = time;
-            if (run->has_worker && cores_spare() < 0) recall_worker(run);
         }
     }
 }
@@ -230,9 +170,7 @@ int executor_run(Job *job) {
     for (int64_t rank = 0; rank < run.executor->size; rank++)
         memset(run.executor->links[rank].positions, 0, sizeof run.executor->links[rank].positions);
     run.thread = PyEval_SaveThread();
-    start_worker(&run);
     int status = drive(&run);
-    recall_worker(&run);
     job->counters[AWAITED] = -1;
     PyEval_RestoreThread(run.thread);
     for (int side = INBOUND; side >= OUTBOUND && status < 0 && !PyErr_Occurred(); side--)

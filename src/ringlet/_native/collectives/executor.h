@@ -27,7 +27,7 @@ typedef struct {
     Py_buffer counters;
     Link *links; /* by rank */
     int64_t size;
-    int encrypt, running, only_sockets;
+    int encrypt, running;
     uint64_t records_per_key;
     Scratch *scratch;            /* one for each lane */
     int spin_penalty, spin_debt; /* waits to sleep through after a spin in vain, and how many are left */
@@ -47,7 +47,7 @@ typedef struct {
     Py_buffer *buffers; /* RESULT, STAGING, then the extra ones */
     size_t buffer_count;
     uint64_t number, signature;
-    _Atomic uint32_t flags;
+    uint32_t flags;
     volatile int64_t *counters;
     int unheard; /* no byte of this operation has arrived yet */
 } Job;

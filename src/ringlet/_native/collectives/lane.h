@@ -14,11 +14,10 @@ typedef enum {
     EXCEPTION_SET,
 } Outcome;
 
-/* One thread at a time takes its turns. Others may read the atomic fields. */
 typedef struct {
-    _Alignas(128) _Atomic size_t done; /* instructions */
-    _Atomic size_t bytes;              /* moved in this run */
-    _Atomic int64_t blocked;           /* the rank whose link the lane waits for, or -1 */
+    size_t done;     /* instructions */
+    size_t bytes;    /* moved in this run */
+    int64_t blocked; /* the rank whose link the lane waits for, or -1 */
     Instruction step;
     int started;        /* the record of `step` is under way */
     char *payload;      /* where its plain bytes come from, or go */

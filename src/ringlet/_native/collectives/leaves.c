@@ -3,7 +3,9 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "cores.h"
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 /* Below this, waiting to get the GIL back could cost more than the copy. */
 enum { BYTES_WORTH_RELEASING = 1 << 18 };
@@ -134,6 +136,21 @@ void leaves_gather(const Leaves *leaves, size_t start, size_t nbytes, char *out)
     }
 }
 
+/* memcpy. With `bypass_cache`, the destination is not read first. */
+static void copy_run(char *to, const char *from, size_t nbytes, int bypass_cache) {
+    size_t done = 0;
+#if defined(__x86_64__) /* ARM's cores notice a long run of stores by themselves. */
+    if (bypass_cache && nbytes >= 4096) {
+        memcpy(to, from, done = -(uintptr_t)to % 64);
+        for (; done + 64 <= nbytes; done += 64)
+            for (size_t at = done; at < done + 64; at += 16)
+                _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+        _mm_sfence();
+    }
+#endif
+    memcpy(to + done, from + done, nbytes - done);
+}
+
 /* Everything that can fail comes before the first write, and no signal handler runs until the last. */
 PyObject *leaves_scatter(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     if (count != 2) return PyErr_Format(PyExc_TypeError, "scatter takes a buffer and a list of arrays");
@@ -152,7 +169,7 @@ PyObject *leaves_scatter(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
             const Leaf *leaf = &targets.leaves[i];
             char *values = (char *)flat.buf + leaf->start;
             if (leaf->axes == 0)
-                cores_copy(leaf->view.buf, values, (size_t)leaf->view.len, targets.nbytes >= LARGER_THAN_CACHE);
+                copy_run(leaf->view.buf, values, (size_t)leaf->view.len, targets.nbytes >= LARGER_THAN_CACHE);
             else
                 copy_leaf(leaf, 0, (size_t)leaf->view.len, values, SCATTER);
         }
