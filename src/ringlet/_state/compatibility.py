@@ -40,17 +40,16 @@ def _facts_of(parts: dict[Keys, Any]) -> dict[str, str]:
     return found
 
 
-def _compare(mine: dict[str, str], theirs: dict[str, str]) -> str | None:
-    changed = [name for name in mine if theirs.get(name, mine[name]) != mine[name]]
-    if changed:
-        name = changed[0]
-        others = f" (also different: {listed(changed[1:])})" if changed[1:] else ""
-        here, there = printable(mine[name]), printable(theirs[name])
-        return f"{printable(name)} is {here} here and {there} in the state to load{others}"
-    only_mine = [name for name in mine if name not in theirs]
-    only_theirs = [name for name in theirs if name not in mine]
-    sides = (("this machine", only_mine), ("the state to load", only_theirs))
-    return "; ".join(f"only {side} has {listed(names)}" for side, names in sides if names) or None
+def compare(
+    mine: dict[str, str], theirs: dict[str, str], *, there: str = "the state to load", at: str = "in"
+) -> str | None:
+    """How two sets of facts differ, or None if they do not. `theirs` are found `at` `there`."""
+    if changed := [name for name in mine if theirs.get(name, mine[name]) != mine[name]]:
+        name, ours, other = map(printable, (changed[0], mine[changed[0]], theirs[changed[0]]))
+        also = f" (also different: {listed(changed[1:])})" if changed[1:] else ""
+        return f"{name} is {ours} here and {other} {at} {there}{also}"
+    sides = (("this machine", mine.keys() - theirs.keys()), (there, theirs.keys() - mine.keys()))
+    return "; ".join(f"only {side} has {listed(sorted(names))}" for side, names in sides if names) or None
 
 
 def _compare_object(keys: Keys, mine: Any, theirs: Any) -> str | None:
@@ -64,7 +63,7 @@ def _compare_object(keys: Keys, mine: Any, theirs: Any) -> str | None:
     if all(direct) and isinstance(mine, dict) and isinstance(theirs, dict):
         ours |= {entry_name(at): "" for at in direct[0] if at[-1] not in theirs}
         others |= {entry_name(at): "" for at in direct[1] if at[-1] not in mine}
-    return _compare(ours, others)
+    return compare(ours, others)
 
 
 def _foreign(mine: dict[str, Any], theirs: dict[str, Any]) -> str | None:
@@ -95,7 +94,7 @@ def difference(mine: dict[str, Any], theirs: dict[str, Any]) -> str | None:
     incoming = _fixed_parts(theirs)
     incoming = {keys: node for keys, node in incoming.items() if not _fills_in(mine, keys, node)}
     expected = dict.fromkeys(names[1], _PLAIN) | _facts_of(incoming)
-    if reason := _compare(*names) or _compare(facts(mine), expected):
+    if reason := compare(*names) or compare(facts(mine), expected):
         return reason
     for keys, node in _fixed_parts(mine).items():
         other: Any = incoming.get(keys)
@@ -120,4 +119,4 @@ def local_difference(mine: dict[str, Any], theirs: dict[str, Any]) -> str | None
         }
         for side, other in ((here, there), (there, here))
     ]
-    return _compare(*map(_facts_of, fixed)) or _foreign(mine, theirs)
+    return compare(*map(_facts_of, fixed)) or _foreign(mine, theirs)

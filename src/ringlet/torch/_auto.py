@@ -18,9 +18,9 @@ from ringlet._collectives.compression import Compression
 from ringlet._errors import RingletError
 from ringlet._group.collectives import dispatcher_of
 from ringlet._group.future import waited
+from ringlet._numbers import integer
 from ringlet._participant import Participant, participant_of
 from ringlet._text import listed
-from ringlet._training.arguments import integer
 from ringlet._training.averaging.chooser import Chooser
 from ringlet._training.averaging.ladder import LADDER, WITHOUT_ROUNDS, Rung, Traffic
 from ringlet._training.averaging.opening_broadcast import batches

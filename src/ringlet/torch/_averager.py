@@ -23,7 +23,8 @@ from ringlet._collectives.all_reduce import check_weight
 from ringlet._collectives.compression import Compression
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.future import Future
-from ringlet._training.arguments import check_group, integer, twin
+from ringlet._numbers import integer
+from ringlet._training.arguments import check_group, twin
 from ringlet._training.averaging.ladder import AUTO
 from ringlet._training.averaging.loss_costs import warn_of_gradients
 from ringlet._training.averaging.matching import kinds, match

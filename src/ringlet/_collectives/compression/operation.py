@@ -4,7 +4,6 @@ The result is the method's small form, then the exact leaves, then one zero byte
 weights add up to zero.
 """
 
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -35,7 +34,7 @@ from ringlet._collectives.operation import Operation
 from ringlet._collectives.signatures import METHODS
 from ringlet._dtypes import Array, dtype_name
 from ringlet._kernels.floats import FLOAT_SIZES
-from ringlet._numbers import plain, real
+from ringlet._numbers import integer, plain, real
 from ringlet._text import printable
 
 _RATIOS = {"topk": 0.01, "sparse": 0.05}  # The defaults.
@@ -90,7 +89,7 @@ class Compression:
                 )
         self._method = method
         self._ratio = _check_ratio(_RATIOS[method] if ratio is None else ratio) if method in _RATIOS else None
-        self._rank = _check_rank(4 if rank is None else plain(rank)) if method == "powersgd" else None
+        self._rank = integer("rank", 4 if rank is None else plain(rank), 1) if method == "powersgd" else None
         self._feedback = real("feedback", feedback)
         if not 0 <= self._feedback <= 1:
             raise ValueError(f"feedback is the share of the residual to keep, from 0 to 1, not {feedback}")
@@ -154,14 +153,6 @@ def _check_ratio(ratio: float) -> float:
     if not 0 < (ratio := real("ratio", ratio)) <= 1:
         raise ValueError(f"ratio is the fraction of values to send, above 0 and at most 1, not {ratio}")
     return ratio
-
-
-def _check_rank(rank: int) -> int:
-    if isinstance(rank, bool) or not isinstance(rank, numbers.Integral):
-        raise TypeError(f"rank must be an integer, not {type(rank).__name__}")
-    if int(rank) < 1:
-        raise ValueError(f"rank must be at least 1, not {rank}")
-    return int(rank)
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,10 @@ from ringlet._dtypes import Array, dtype_name
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.future import Future
 from ringlet._kernels.floats import FLOAT_SIZES
-from ringlet._numbers import real
+from ringlet._numbers import integer, real
 from ringlet._participant import Participant
 from ringlet._text import listed, printable
-from ringlet._training.arguments import check_group, integer, twin
+from ringlet._training.arguments import check_group, twin
 from ringlet._training.averaging import outer
 from ringlet._training.averaging.loss_costs import warn_of_outer_step
 from ringlet._training.averaging.matching import kinds, match

@@ -15,7 +15,8 @@ from ringlet._arrays.frameworks import adapter_for
 from ringlet._dtypes import dtype_name
 from ringlet._errors import MismatchError
 from ringlet._group.collectives import Collectives, dispatcher_of
-from ringlet._text import listed, printable
+from ringlet._state.compatibility import compare
+from ringlet._text import printable
 
 Table = dict[str, str]
 
@@ -59,17 +60,6 @@ def match(
         members = (max(voters, key=lambda member: votes[frozenset(tables[member].items())]),)
     for member in members:
         if tables[member] != table:
-            difference = _difference(table, tables[member], dispatcher.node.name(member))
+            difference = compare(table, tables[member], there=dispatcher.node.name(member), at="on")
             raise MismatchError(f"{what}: {difference}. {advice}")
     return all(list(other) == list(table) for other in tables.values() if other == table)
-
-
-def _difference(mine: Table, theirs: Table, there: str) -> str:
-    sides = (("this machine", mine.keys() - theirs.keys()), (there, theirs.keys() - mine.keys()))
-    if missing := [f"only {side} has {listed(sorted(names))}" for side, names in sides if names]:
-        return "; ".join(missing)
-    first, *others = (name for name in mine if mine[name] != theirs[name])
-    also = f" (also different: {listed(others)})" if others else ""
-    return (
-        f"{printable(first)} is {printable(mine[first])} here and {printable(theirs[first])} on {there}{also}"
-    )

@@ -15,8 +15,9 @@ import numpy as np
 
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.future import waited
+from ringlet._numbers import integer
 from ringlet._participant import Participant, participant_of
-from ringlet._training.arguments import check_group, integer
+from ringlet._training.arguments import check_group
 from ringlet._training.averaging.diloco import Rounds
 from ringlet._training.data.sampler import Sampler, dealer_of
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ringlet._dtypes import Array
+from ringlet._numbers import integer
 from ringlet._participant import Participant, participant_of
-from ringlet._training.arguments import integer
 from ringlet._training.data.permutation import permute
 
 Span = tuple[int, int]
