@@ -12,17 +12,8 @@ from typing import SupportsFloat
 
 import numpy as np
 
+from ringlet._collectives import calls
 from ringlet._collectives.barrier import share
-from ringlet._collectives.calls import (
-    CACHED_CALLS,
-    Call,
-    Layout,
-    Spec,
-    arrange,
-    check_targets,
-    describe,
-    specs_of,
-)
 from ringlet._collectives.communicator import Communicator
 from ringlet._collectives.doubling import doubling
 from ringlet._collectives.forms import Reduction
@@ -70,12 +61,12 @@ def share_weights(comm: Communicator, weight: float) -> list[float]:
     return [weight / largest for weight in weights]
 
 
-@lru_cache(CACHED_CALLS)
+@lru_cache(calls.CACHED_CALLS)
 def _prepare(
-    layout: Layout, specs: tuple[Spec, ...], op: str, weighted: bool
-) -> tuple[Call, Reduction, tuple[int, ...]]:
-    call = describe("all_reduce", layout, specs, op=op, weighted=weighted)
-    return call, *arrange(specs, op, weighted)
+    layout: calls.Layout, specs: tuple[calls.Spec, ...], op: str, weighted: bool
+) -> tuple[calls.Call, Reduction, tuple[int, ...]]:
+    call = calls.describe("all_reduce", layout, specs, op=op, weighted=weighted)
+    return call, *calls.arrange(specs, op, weighted)
 
 
 class AllReduce(Operation):
@@ -88,12 +79,12 @@ class AllReduce(Operation):
         self,
         sources: Sequence[Array],
         targets: Sequence[Array],
-        layout: Layout,
+        layout: calls.Layout,
         op: str,
         weight: SupportsFloat | None = None,
     ) -> None:
-        call, self._form, order = _prepare(layout, specs_of(sources), op, weight is not None)
-        check_targets(call, sources, targets)
+        call, self._form, order = _prepare(layout, calls.specs_of(sources), op, weight is not None)
+        calls.check_targets(call, sources, targets)
         Operation.__init__(self, call)
         self._weight = None if weight is None else check_weight(weight, op)
         self.summands = () if self._weight == 0 else sources

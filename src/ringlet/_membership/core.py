@@ -10,6 +10,7 @@ from random import Random
 
 from msgspec.structs import replace
 
+from ringlet._membership import messages
 from ringlet._membership.actions import Action, Ending
 from ringlet._membership.boundary import MAX_DELAY, Boundary
 from ringlet._membership.candidacy import Candidacy
@@ -17,20 +18,6 @@ from ringlet._membership.context import Context
 from ringlet._membership.founding import Founding
 from ringlet._membership.liveness import Liveness
 from ringlet._membership.membership import Membership
-from ringlet._membership.messages import (
-    Absent,
-    Behind,
-    Decided,
-    EpochMessage,
-    GroupMessage,
-    Loading,
-    Message,
-    Offer,
-    Ping,
-    Pledge,
-    Pong,
-    Status,
-)
 from ringlet._membership.view import SUBGROUP, Terms, View
 
 MAX_EARLY_MESSAGES = 1024
@@ -69,8 +56,8 @@ class Core:
         self._admitted_at = 0.0
         self._rejoin_delay = 0.0
         # Messages that overtook the view, or the subgroup, that they belong to.
-        self._early: deque[tuple[str, GroupMessage]] = deque(maxlen=MAX_EARLY_MESSAGES)
-        self._status = Status()
+        self._early: deque[tuple[str, messages.GroupMessage]] = deque(maxlen=MAX_EARLY_MESSAGES)
+        self._status = messages.Status()
 
     # What the application does.
 
@@ -133,7 +120,7 @@ class Core:
         self.context.heard_out.pop(peer, None)
         self.context.dropouts.pop(peer, None)
 
-    def receive(self, sender: str, message: Message) -> None:
+    def receive(self, sender: str, message: messages.Message) -> None:
         self.liveness.heard(sender)
         self._dispatch(sender, message)
 
@@ -164,30 +151,30 @@ class Core:
         membership = self.subgroups.get(group)
         return None if membership is None or membership.ended else membership
 
-    def _dispatch(self, sender: str, message: Message) -> None:
+    def _dispatch(self, sender: str, message: messages.Message) -> None:
         match message:
-            case Ping():
-                self.context.send([sender], Pong())
-            case Status() if self.liveness.up(sender):
+            case messages.Ping():
+                self.context.send([sender], messages.Pong())
+            case messages.Status() if self.liveness.up(sender):
                 self.context.statuses[sender] = message
                 self.context.dropouts.pop(sender, None)
                 self._compare(sender, message)
-            case Pledge() if self.founding:
+            case messages.Pledge() if self.founding:
                 self.founding.receive(sender, message)
-            case Offer() if self.candidacy:
+            case messages.Offer() if self.candidacy:
                 self.candidacy.receive(sender, message)
-            case Loading():
+            case messages.Loading():
                 if membership := self._find(message.group):
                     membership.receive(sender, message)
-            case Decided():
+            case messages.Decided():
                 self._learn(sender, message.view)
-            case Behind():
+            case messages.Behind():
                 if view := self._last_view(message.group):
-                    self.context.send([sender], Decided(view))
-            case GroupMessage():
+                    self.context.send([sender], messages.Decided(view))
+            case messages.GroupMessage():
                 self._route(sender, message)
 
-    def _compare(self, sender: str, status: Status) -> None:
+    def _compare(self, sender: str, status: messages.Status) -> None:
         """A fellow member that has moved on owes no answer in this epoch, so ask where it has gone.
 
         A stranger may be in a later epoch too, if it was admitted while this node slept.
@@ -196,25 +183,25 @@ class Core:
             return
         if status.group != membership.view.group:
             if sender in membership.others:
-                self.context.send([sender], Decided(membership.view))
+                self.context.send([sender], messages.Decided(membership.view))
         elif status.epoch > membership.view.epoch:
-            self.context.send([sender], Behind(status.group))
+            self.context.send([sender], messages.Behind(status.group))
 
     def _last_view(self, group: str) -> View | None:
         views = [m.view for m in (self.membership, self.subgroups.get(group)) if m] + [self._former]
         return next((view for view in views if view and view.group == group), None)
 
-    def _route(self, sender: str, message: GroupMessage) -> None:
+    def _route(self, sender: str, message: messages.GroupMessage) -> None:
         membership, known = self._find(message.group), self._last_view(message.group)
-        epoch = message.epoch if isinstance(message, EpochMessage) else None
+        epoch = message.epoch if isinstance(message, messages.EpochMessage) else None
         if membership and epoch in (None, membership.view.epoch):
             membership.receive(sender, message)
         elif known and epoch is not None and epoch < known.epoch:
-            self.context.send([sender], Decided(known))
-        elif not isinstance(message, Absent):
+            self.context.send([sender], messages.Decided(known))
+        elif not isinstance(message, messages.Absent):
             self._early.append((sender, message))
             if known or SUBGROUP not in message.group:
-                self.context.send([sender], Behind(message.group))
+                self.context.send([sender], messages.Behind(message.group))
 
     def _learn(self, sender: str, view: View) -> None:
         me = self.context.me
@@ -240,7 +227,10 @@ class Core:
         elif me in view.members and (known or SUBGROUP not in view.group):
             self._spend(view)
             stale = known is not None and known.epoch > view.epoch
-            self.context.send([sender], Decided(known) if known and stale else Absent(view.group, view.epoch))
+            self.context.send(
+                [sender],
+                messages.Decided(known) if known and stale else messages.Absent(view.group, view.epoch),
+            )
 
     def _spend(self, view: View) -> None:
         self._spent[view.group] = max(view.epoch, self._spent.get(view.group, -1))
@@ -260,7 +250,7 @@ class Core:
         self._early.clear()
         for sender, message in early:
             membership = self._find(message.group)
-            epoch = message.epoch if isinstance(message, EpochMessage) else None
+            epoch = message.epoch if isinstance(message, messages.EpochMessage) else None
             if membership and epoch in (None, membership.view.epoch):
                 membership.receive(sender, message)
             elif membership is None or (epoch or 0) > membership.view.epoch:
@@ -296,14 +286,16 @@ class Core:
     def _is_candidate(self) -> bool:
         return self.candidacy is not None and (self._trained or self.candidacy.target is not None)
 
-    def _describe(self) -> Status:
+    def _describe(self) -> messages.Status:
         if membership := self.membership:
             view = membership.view
-            return Status(self.terms, view.group, view.epoch, view.members, membership.parked, self.schema)
+            return messages.Status(
+                self.terms, view.group, view.epoch, view.members, membership.parked, self.schema
+            )
         epoch = self._former.epoch if self._former else 0
         if self.founding is None:
-            return Status(epoch=epoch)
-        return Status(
+            return messages.Status(epoch=epoch)
+        return messages.Status(
             self.terms,
             epoch=epoch,
             founding=self.founding.group,

@@ -5,27 +5,12 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
+from ringlet._membership import messages
 from ringlet._membership.actions import Ended, Ending, Installed, Warn
 from ringlet._membership.context import Context
 from ringlet._membership.departures import Departures
 from ringlet._membership.election import Election, is_quorum
 from ringlet._membership.liveness import REDIAL_TIME
-from ringlet._membership.messages import (
-    Absent,
-    Accept,
-    Broken,
-    Decided,
-    EpochMessage,
-    Freeze,
-    GroupMessage,
-    Leave,
-    LeaveOk,
-    Loading,
-    Parked,
-    Prepare,
-    Ready,
-    Report,
-)
 from ringlet._membership.strikes import Strikes
 from ringlet._membership.succession import LEFT, next_view
 from ringlet._membership.view import SUBGROUP, Call, Cause, Removal, Terms, View
@@ -56,7 +41,7 @@ class Membership:
         # dropped out of this step and will want the state after it.
         self.pause_wanted = False
         self.skippers: set[str] = set()
-        self.ready: dict[str, Ready] = {}
+        self.ready: dict[str, messages.Ready] = {}
         # When each candidate last said that it is taking the state.
         self.loading: dict[str, float] = {}
 
@@ -126,7 +111,7 @@ class Membership:
 
     def park(self, step: int) -> None:
         self.parked = step
-        self._context.send(self.view.members[:1], Parked(self.view.group, self.view.epoch))
+        self._context.send(self.view.members[:1], messages.Parked(self.view.group, self.view.epoch))
 
     def unparked(self) -> list[str]:
         """At the leader: the members that have not parked."""
@@ -175,35 +160,35 @@ class Membership:
 
     # What the network does.
 
-    def receive(self, sender: str, message: GroupMessage) -> None:
+    def receive(self, sender: str, message: messages.GroupMessage) -> None:
         """Take a message of this group, and of this epoch if it names one."""
-        if isinstance(message, Ready):
+        if isinstance(message, messages.Ready):
             self.ready[sender] = message
-        elif isinstance(message, Loading):
+        elif isinstance(message, messages.Loading):
             self._note_loading(sender, message.refusal)
         elif sender not in self.view.members:
             return
         match message:
-            case Leave() | LeaveOk():
+            case messages.Leave() | messages.LeaveOk():
                 self._departures.receive(sender, message)
                 self._departures.let_go(self.view.group, self.done)
-            case Broken() if not self.terms.elastic:
+            case messages.Broken() if not self.terms.elastic:
                 self._end(Ending.BROKEN, message.reason)
-            case Parked():
+            case messages.Parked():
                 self.parked_members.add(sender)
-            case Absent():
+            case messages.Absent():
                 self._absent.add(sender)
-            case Freeze():
+            case messages.Freeze():
                 self._said_dead.update(message.dead)
                 self.mismatch_suspected |= message.mismatch
                 self._stop()
-            case Prepare() | Accept():
-                self.mismatch_suspected |= isinstance(message, Prepare) and message.mismatch
+            case messages.Prepare() | messages.Accept():
+                self.mismatch_suspected |= isinstance(message, messages.Prepare) and message.mismatch
                 election = self._stop()
-                if isinstance(message, Accept) and sender == self.view.primary:
+                if isinstance(message, messages.Accept) and sender == self.view.primary:
                     self._overruled |= message.ballot < election.promised
                 election.receive(sender, message)
-            case EpochMessage() if self._election:
+            case messages.EpochMessage() if self._election:
                 self._election.receive(sender, message)
 
     def link_up(self, peer: str) -> None:
@@ -215,7 +200,7 @@ class Membership:
             self._election.link_up(peer)
         elif SUBGROUP in self.view.group:
             # No `Status` describes a subgroup. A peer that has ended it answers that it is absent.
-            self._context.send([peer], Decided(self.view))
+            self._context.send([peer], messages.Decided(self.view))
         elif self.parked is not None and peer == self.view.members[0]:
             self.park(self.parked)
         self._departures.announce([peer], self.view.group, self.done)
@@ -225,7 +210,7 @@ class Membership:
         me = self._context.me
         if view.mismatch or (self.leaving and me not in view.members):
             # This process may be about to exit, and its going must not overtake the decision.
-            self._context.send(self.others, Decided(view))
+            self._context.send(self.others, messages.Decided(view))
         if me not in view.members:
             self.view = view
             removal = view.removed.get(me, Removal(Cause.EVICTED, "was left out of the group"))
@@ -286,11 +271,11 @@ class Membership:
             return set()
         return self.gone().union(filter(self._context.liveness.suspected, self._doubtful()))
 
-    def report(self) -> Report | None:
+    def report(self) -> messages.Report | None:
         excused = self.excused()
         if not self._links_settled(excused) or not self._strikes.may_retry(self._context.now):
             return None
-        return Report(
+        return messages.Report(
             self.done,
             self._pending(self.mismatch_suspected),
             parked=self.parked is not None,
@@ -308,7 +293,7 @@ class Membership:
             self._may_fork(excused) or self.is_quorum(set(self.view.members) - excused)
         )
 
-    def propose(self, reports: dict[str, Report]) -> View:
+    def propose(self, reports: dict[str, messages.Report]) -> View:
         if self.terms.elastic:
             gone = self.gone()
             reports = {member: report for member, report in reports.items() if member not in gone}
@@ -323,7 +308,7 @@ class Membership:
             name=self._context.name,
         )
 
-    def fork(self, reports: dict[str, Report]) -> View | None:
+    def fork(self, reports: dict[str, messages.Report]) -> View | None:
         if not self._may_fork(self.excused()):
             return None
         self.ready.clear()  # They are pledged to the old group id.
@@ -350,7 +335,9 @@ class Membership:
 
     def _announce_freeze(self, peers: tuple[str, ...]) -> None:
         dead = tuple(filter(self._context.liveness.dead, self._doubtful()))
-        self._context.send(peers, Freeze(self.view.group, self.view.epoch, dead, self.mismatch_suspected))
+        self._context.send(
+            peers, messages.Freeze(self.view.group, self.view.epoch, dead, self.mismatch_suspected)
+        )
 
     def _end(self, ending: Ending, reason: str) -> None:
         if not self.ended:
@@ -440,7 +427,7 @@ class Membership:
         for peer, how in self._strikes.bad().items():
             reasons.append(f"the data link between {name(self._context.me)} and {name(peer)} fails: {how}")
         if reasons:
-            self._context.send(self.others, Broken(self.view.group, reasons[0]))
+            self._context.send(self.others, messages.Broken(self.view.group, reasons[0]))
             self._end(Ending.BROKEN, reasons[0])
         elif any(map(liveness.silent, present)):
             self._freeze_for_silence()

@@ -11,18 +11,8 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
+from ringlet._collectives import calls
 from ringlet._collectives.all_reduce import check_weight, reduce_everywhere, share_weights
-from ringlet._collectives.calls import (
-    CACHED_CALLS,
-    Call,
-    Layout,
-    Spec,
-    arrange,
-    check_targets,
-    describe,
-    spec_bytes,
-    specs_of,
-)
 from ringlet._collectives.communicator import Communicator
 from ringlet._collectives.compression.compressor import Compressor
 from ringlet._collectives.compression.power_sgd import PowerSGD
@@ -127,7 +117,7 @@ class Compression:
         given = {"ratio": self._ratio, "rank": self._rank}
         return {name: value for name, value in given.items() if value is not None}
 
-    def _compressor(self, leaves: tuple[str, ...], specs: tuple[Spec, ...]) -> Compressor:
+    def _compressor(self, leaves: tuple[str, ...], specs: tuple[calls.Spec, ...]) -> Compressor:
         """The one in use, or a new one, which is kept only if its first operation is delivered."""
         self._check_serves(leaves)
         if self._served is not None:
@@ -159,19 +149,19 @@ def _check_ratio(ratio: float) -> float:
 class _Sorted:
     """A call's leaves, by how they travel."""
 
-    call: Call
+    call: calls.Call
     mean: bool
     lossy: tuple[int, ...]
-    lossy_specs: tuple[Spec, ...]
+    lossy_specs: tuple[calls.Spec, ...]
     exact: tuple[int, ...]  # in the order of `exact_form`
     exact_form: Reduction
 
 
-@lru_cache(CACHED_CALLS)
-def _sort(layout: Layout, specs: tuple[Spec, ...], op: str, **arguments: Any) -> _Sorted:
+@lru_cache(calls.CACHED_CALLS)
+def _sort(layout: calls.Layout, specs: tuple[calls.Spec, ...], op: str, **arguments: Any) -> _Sorted:
     if op not in ("sum", "mean"):
         raise ValueError(f"compression applies only to op='sum' and op='mean', not {printable(repr(op))}")
-    call = describe("all_reduce", layout, specs, op=op, **arguments)
+    call = calls.describe("all_reduce", layout, specs, op=op, **arguments)
     floats = [leaf for leaf, (_, dtype) in enumerate(specs) if dtype_name(dtype) in FLOAT_SIZES]
     exact = [leaf for leaf, (_, dtype) in enumerate(specs) if dtype_name(dtype) not in FLOAT_SIZES]
     for leaf in exact:
@@ -181,9 +171,9 @@ def _sort(layout: Layout, specs: tuple[Spec, ...], op: str, **arguments: Any) ->
                 f"cannot compress {printable(call.leaves[leaf])}: convert it to float16, bfloat16, float32 "
                 "or float64 in this machine's byte order, or leave out compression="
             )
-    form, order = arrange(tuple(specs[leaf] for leaf in exact), op)
+    form, order = calls.arrange(tuple(specs[leaf] for leaf in exact), op)
     exact = [exact[index] for index in order] or exact
-    lossy = tuple(leaf for leaf in floats if spec_bytes(specs[leaf]))
+    lossy = tuple(leaf for leaf in floats if calls.spec_bytes(specs[leaf]))
     return _Sorted(call, op == "mean", lossy, tuple(specs[leaf] for leaf in lossy), tuple(exact), form)
 
 
@@ -195,7 +185,7 @@ class CompressedAllReduce(Operation):
         compression: Compression,
         sources: Sequence[Array],
         targets: Sequence[Array],
-        layout: Layout,
+        layout: calls.Layout,
         op: str,
         weight: SupportsFloat | None = None,
     ) -> None:
@@ -207,9 +197,9 @@ class CompressedAllReduce(Operation):
             )
         self._weight = None if weight is None else check_weight(weight, op)
         method = {"compression": compression.method, **compression._parameters()}
-        self._sorted = _sort(layout, specs_of(sources), op, **method, weighted=weight is not None)
+        self._sorted = _sort(layout, calls.specs_of(sources), op, **method, weighted=weight is not None)
         super().__init__(self._sorted.call)
-        check_targets(self._call, sources, targets)
+        calls.check_targets(self._call, sources, targets)
         compression._check_serves(self._call.leaves)
         self.method = compression.method
         self.summands = () if self._weight == 0 else sources
