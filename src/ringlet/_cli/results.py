@@ -44,7 +44,6 @@ def _command(callback: Callback) -> click.Command:
 @click.option("--compare", is_flag=True, help="Show the base model's answers too.")
 @click.option("--system", metavar="TEXT", help="A system message.")
 @click.option("--max-tokens", type=_COUNT, default=1024, metavar="N", help="In an answer. [1024]")
-@click.option("--temperature", type=click.FloatRange(min=0), default=0.0, metavar="T", help="To sample. [0]")
 @memory_option
 @device_option
 def chat(result: "Result", prompt: str | None, compare: bool, memory: int, device: str, **how: Any) -> None:

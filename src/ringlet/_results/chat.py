@@ -22,7 +22,6 @@ class Chat:
     model: Callable[[], Any]
     system: str | None
     max_tokens: int
-    temperature: float
     turns: list[Message] = field(default_factory=list)
 
     def answer(self, question: str, show: Callable[[str], object]) -> bool:
@@ -36,7 +35,6 @@ class Chat:
             raise ValueError(f"The prompt has {len(ids):,} tokens, and the model takes 1 to {limit - 1:,}.")
 
         streamer, inputs = _Streamer(result, show), torch.tensor([ids], device=model.device)
-        sampling = {"do_sample": True, "temperature": self.temperature} if self.temperature else {}
         tokens = model.generate(
             input_ids=inputs,
             attention_mask=torch.ones_like(inputs),
@@ -45,7 +43,6 @@ class Chat:
             pad_token_id=result.stop[0],
             use_cache=True,
             streamer=streamer,
-            **sampling,
         )
         self.turns += [turn("user", question), turn("assistant", streamer.text)]
         return int(tokens[0, -1]) in result.stop
