@@ -150,8 +150,9 @@ class Launcher:
                 own |= variables.for_takeover(world, self._request(commands, world, local_rank), false_store)
             else:
                 own |= obstacles.find(world)
-            if local_rank == self._restarts == 0:
-                _warn_of_replaced(own)
+            replaced = [name for name, value in own.items() if os.environ.get(name, value) != value]
+            if replaced and local_rank == self._restarts == 0:
+                log.warning("replacing the inherited %s", ", ".join(replaced))
             try:
                 commands.start(options.command, shared | own)
             except OSError as error:
@@ -286,8 +287,3 @@ def _signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
-
-
-def _warn_of_replaced(own: Mapping[str, str]) -> None:
-    if replaced := [name for name, value in own.items() if os.environ.get(name, value) != value]:
-        log.warning("replacing the inherited %s", ", ".join(replaced))
