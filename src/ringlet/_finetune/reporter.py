@@ -128,7 +128,9 @@ class Reporter(contextlib.AbstractContextManager["Reporter"]):
         )
 
     def invite(self, options: str) -> None:
-        self.say(f"Waiting for the others. On each, run: ringlet finetune --join{options}")
+        self.say(
+            f"Waiting for the others (--size 1 trains alone). On each, run: ringlet finetune --join{options}"
+        )
 
     def plan(self, plan: "Plan") -> None:
         stages = [
