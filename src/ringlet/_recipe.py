@@ -7,7 +7,7 @@ import math
 import numbers
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Annotated, Any, Literal, Self, get_args, get_type_hints
 
@@ -139,6 +139,17 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             if theirs[name] != ours[name]
         )
         return list(filter(None, found))
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user of `ringlet finetune` asks for."""
+
+    model: str
+    data: str
+    #: The fields of `Recipe` that the user gave. The others are a stored run's, or else the defaults.
+    given: dict[str, Any] = field(default_factory=dict)
+    dry_run: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,13 @@ from ringlet._finetune.job import Job
 from ringlet._finetune.meeting import find_group, receive_job
 from ringlet._finetune.preparation import prepare
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.request import Request
 from ringlet._finetune.spares import Spares
 from ringlet._finetune.weights import JobWeights, open_store
 from ringlet._group.engine import Engine
 from ringlet._models.hub import HubModel
 from ringlet._network.security.cluster_key import ClusterKey
 from ringlet._node.node import NodeOptions
+from ringlet._recipe import Request
 from ringlet._settings import Settings
 from tests.finetune.hub import NAME, serving
 

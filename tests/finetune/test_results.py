@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 import transformers
 
-from ringlet._finetune.request import Request
 from ringlet._models.origin import Origin
+from ringlet._recipe import Request
 from ringlet.torch._stage.weights import listed_only
 from tests.finetune.plain import events, losses, validation_loss
 from tests.finetune.test_command import here

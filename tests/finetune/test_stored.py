@@ -14,7 +14,7 @@ from ringlet._finetune import data
 from ringlet._finetune.output import Record
 from ringlet._finetune.preparation import prepare
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.request import Request
+from ringlet._recipe import Request
 from ringlet._settings import Settings
 from tests.finetune import tiny  # noqa: F401  It skips these tests where a framework is missing.
 from tests.finetune.plain import events, losses, validation_loss

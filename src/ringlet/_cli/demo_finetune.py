@@ -15,8 +15,7 @@ from ringlet._cli.finetune import check_installed, take_part
 from ringlet._cli.local_nodes import Emit, LocalNodes
 from ringlet._cli.options import Keywords
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.request import Request
-from ringlet._recipe import Resources
+from ringlet._recipe import Request, Resources
 
 # By Hugging Face, under the Apache-2.0 licence.
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

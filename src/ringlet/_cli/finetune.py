@@ -19,10 +19,9 @@ from ringlet._cli.workers import workers
 from ringlet._cli.workload import parse_bytes
 from ringlet._extras import require
 from ringlet._finetune.reporter import Event, Reporter
-from ringlet._finetune.request import Request
 from ringlet._finetune.tracking import FIGURES, tracking
 from ringlet._network.security.home import home
-from ringlet._recipe import OPTIONS, Resources, checked, flag, kind_of
+from ringlet._recipe import OPTIONS, Request, Resources, checked, flag, kind_of
 
 _COMPILED = "TORCHINDUCTOR_CACHE_DIR"
 _MODULES = ("torch", "transformers", "jinja2", "matplotlib")

@@ -12,13 +12,12 @@ from ringlet._finetune.data import Source
 from ringlet._finetune.data.examples import IGNORED
 from ringlet._finetune.preparation import prepare
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.request import Request
 from ringlet._group.engine import Engine
 from ringlet._models import files
 from ringlet._node.formation import form
 from ringlet._node.node import NodeOptions
 from ringlet._pipeline.planning.planner import DoesNotFit
-from ringlet._recipe import Resources
+from ringlet._recipe import Request, Resources
 from ringlet._settings import Settings
 from ringlet.torch._pipeline import Listener, RecipePipeline
 from ringlet.torch._stage.feed import Feed

@@ -22,7 +22,6 @@ from ringlet._finetune.meeting import Dropped, dropping_without, find_group, rec
 from ringlet._finetune.output import FolderInUse, Output
 from ringlet._finetune.preparation import prepare
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.request import Request
 from ringlet._finetune.training import Training
 from ringlet._finetune.weights import JobWeights, open_store
 from ringlet._group.engine import Engine
@@ -31,7 +30,7 @@ from ringlet._models import files
 from ringlet._node.node import NodeOptions
 from ringlet._pipeline.brake import Brake
 from ringlet._pipeline.progress import Stopped, Wish
-from ringlet._recipe import Resources
+from ringlet._recipe import Request, Resources
 from ringlet._settings import Settings
 from ringlet._text import printable
 from ringlet._training.loop.fingerprint import leave_out_program

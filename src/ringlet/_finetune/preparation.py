@@ -14,14 +14,13 @@ from ringlet._finetune.data.encoding import Dataset, encode
 from ringlet._finetune.job import Description, Job, examples_digest
 from ringlet._finetune.output import FIRST_RELEASE, Record
 from ringlet._finetune.reporter import Reporter
-from ringlet._finetune.request import Request
 from ringlet._membership.view import Terms
 from ringlet._models import files
 from ringlet._models.config import configure
 from ringlet._models.folder import naming
 from ringlet._models.origin import Origin
 from ringlet._models.tensors import model_digest, stored_dtype
-from ringlet._recipe import DPO_LR, FULL_LR, LORA_LR, MAX_LENGTH, WARMUP, Recipe
+from ringlet._recipe import DPO_LR, FULL_LR, LORA_LR, MAX_LENGTH, WARMUP, Recipe, Request
 from ringlet.torch._stage.hf import self_check
 from ringlet.torch._stage.hf.adapters import read_adapter
 from ringlet.torch._stage.hf.language_model import LanguageModel
