@@ -63,7 +63,7 @@ class AutoDiscoveryConfig:
         whole("min_peers", self.min_peers, 0, MAX_MEMBERS - 1)
         if self.profile is not None and not isinstance(self.profile, NodeProfile):
             raise TypeError(f"profile must be a NodeProfile, not {type(self.profile).__name__}")
-        keywords = {field.name: getattr(self, field.name) for field in fields(Settings)}
+        keywords = {field.name: getattr(self, field.name) for field in fields(self) if field.kw_only}
         return Settings.resolve({"timeout": seconds("peer_timeout", self.peer_timeout)}, **keywords)
 
 

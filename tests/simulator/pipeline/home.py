@@ -82,7 +82,7 @@ class Home(World):
         super().__init__(seed, jitter=jitter)
         if isinstance(previous, Home):
             previous._root.cleanup()
-        self._root = tempfile.TemporaryDirectory(prefix="ringlet-simulator-", dir=IN_MEMORY)
+        self._root = tempfile.TemporaryDirectory(prefix="simulator-", dir=IN_MEMORY)
         self.job, self.machines = job or Job(), {machine.name: machine for machine in machines}
         for machine in machines:
             machine.folder, machine.units = Path(self._root.name, machine.name), len(self.job.trained)
