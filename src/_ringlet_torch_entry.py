@@ -1,6 +1,6 @@
-"""Tells torch.distributed about ringlet. torch runs `register` on every `import torch`.
+"""Tells torch about ringlet. Every `import torch` runs `register`, and every torchrun loads `get_handler`.
 
-It lies outside the package, so that nothing more is imported until a program asks for the backend.
+It lies outside the package, so that nothing more is imported until the backend or rendezvous is asked for.
 """
 
 import logging
@@ -69,3 +69,12 @@ def _rendezvous(url: str, **options: Any) -> Any:
     from ringlet.torch._backend.startup import rendezvous
 
     return rendezvous(url, options.get("timeout"))
+
+
+def get_handler() -> Any:
+    def create(parameters: Any) -> Any:
+        from ringlet.torch._rendezvous import Handler
+
+        return Handler(parameters)
+
+    return create
