@@ -160,7 +160,7 @@ def _why_nobody_else(node: Node, *, alone: bool) -> list[str]:
     if node.absence:
         return [node.absence]
     notes = [node.invitation]
-    by_address = f"give the address of one of them with {setting('peers')} or RINGLET_PEERS"
+    by_address = f"give the address of one of them with {setting('peers', 'HOST')} or RINGLET_PEERS"
     if all(address.loopback for address in local):
         notes.append("Only the loopback interface is in use, so other machines cannot be found")
     elif discovery and discovery.problem:
