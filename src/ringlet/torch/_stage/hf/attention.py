@@ -79,7 +79,7 @@ def in_turn(
     query: Tensor, key: Tensor, value: Tensor, pack: Pack, scale: float, dropout: float = 0
 ) -> Tensor:
     """The plain kernel."""
-    if not query.is_cpu:  # Not all of their kernels share keys among heads.
+    if not query.is_cpu or torch.__version__ < "2.9":  # Not all of their kernels share keys among heads.
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     parts = ([each] if pack.past else torch.split(each, pack.sizes, 2) for each in (query, key, value))
     attend = functools.partial(functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
