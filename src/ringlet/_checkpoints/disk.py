@@ -32,7 +32,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-    # Network and FUSE file systems often refuse this, and the file is in place all the same.
+    sync_folder(directory)
+
+
+def sync_folder(directory: Path) -> None:
+    """Network and FUSE file systems often refuse this, and the files are in place all the same."""
     with contextlib.suppress(OSError):
         sync(directory)
 
@@ -47,8 +51,9 @@ def sync(path: Path) -> None:
 
 
 def matching(directory: Path, name: re.Pattern[str]) -> list[tuple[re.Match[str], Path]]:
+    """In the order of their names. A folder that is gone has none."""
     try:
-        return [(match, path) for path in directory.iterdir() if (match := name.fullmatch(path.name))]
+        return [(match, path) for path in sorted(directory.iterdir()) if (match := name.fullmatch(path.name))]
     except FileNotFoundError:
         return []
 

@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -29,7 +30,8 @@ from ringlet._wording import setting
 log = logging.getLogger("ringlet")
 
 FORMAT = 1
-_UNITS = "unit-[0-9][0-9][0-9][0-9].safetensors"
+_UNIT = re.compile(r"unit-([0-9]{4})\.safetensors")
+_WHOLE = re.compile(r"[^.].*")
 _TEMPORARY = "ringlet-pipeline-"
 
 
@@ -74,10 +76,9 @@ class Snapshots:
 
     def holdings(self) -> dict[Version, list[int]]:
         found = {}
-        for path in sorted(self._root.iterdir()):
-            if match := FOLDER.fullmatch(path.name):
-                files = path.glob(_UNITS) if (path / "run.json").exists() else ()
-                found[Version(int(match[1]), match[2], match[3])] = sorted(int(f.stem[5:]) for f in files)
+        for match, path in disk.matching(self._root, FOLDER):
+            units = disk.matching(path, _UNIT) if (path / "run.json").exists() else ()
+            found[Version(int(match[1]), match[2], match[3])] = [int(unit[1]) for unit, _ in units]
         return found
 
     def folder(self, version: Version) -> Path:
@@ -131,10 +132,13 @@ class Snapshots:
 
     def sync(self, version: Version) -> None:
         """Make a version outlast a power cut, before an older one is removed for it."""
-        if self.durable and (folder := self._root / version.folder).exists():
+        if self.durable:
             with self._disk(self._root):
-                for path in (*folder.glob("[!.]*"), folder, self._root):
-                    disk.sync(path)
+                for _, path in disk.matching(self.folder(version), _WHOLE):
+                    with contextlib.suppress(FileNotFoundError):  # Set aside or removed since it was listed.
+                        disk.sync(path)
+            disk.sync_folder(self.folder(version))
+            disk.sync_folder(self._root)
 
     def prune(self, newest: Version, keep: Collection[Version]) -> None:
         for version in self.holdings():
