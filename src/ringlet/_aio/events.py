@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Literal
 
-log = logging.getLogger("ringlet")
+from ringlet._log import log
 
 MAX_EVENTS = 1024
 

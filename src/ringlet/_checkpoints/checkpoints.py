@@ -1,6 +1,5 @@
 """Saves the state while training goes on, and when it is interrupted."""
 
-import logging
 import os
 import time
 from concurrent.futures import Future
@@ -14,13 +13,12 @@ from ringlet._checkpoints.disk import replacing
 from ringlet._checkpoints.file import Label, Saved
 from ringlet._checkpoints.local_files import LocalFiles, traits_of
 from ringlet._checkpoints.savepoints import Kept, Savepoints
+from ringlet._log import log
 from ringlet._network.tasks import in_thread
 from ringlet._state.savepoint import Savepoint
 from ringlet._state.snapshot import Snapshot
 from ringlet._state.state import State
 from ringlet._text import listed, shown
-
-log = logging.getLogger("ringlet")
 
 # A smaller file is on disk before `save` returns: a thread would take about as much from training.
 _BACKGROUND_BYTES = 1 << 20

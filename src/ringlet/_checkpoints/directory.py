@@ -2,17 +2,15 @@
 
 import contextlib
 import hashlib
-import logging
 import re
 from pathlib import Path
 
 from ringlet._checkpoints.disk import matching
 from ringlet._checkpoints.file import Label, Saved
 from ringlet._errors import RingletError
+from ringlet._log import log
 from ringlet._state.manifest import NewerFormat
 from ringlet._text import listed, shown
-
-log = logging.getLogger("ringlet")
 
 _KEPT = 2
 _NAME = re.compile(r"ringlet-step(\d+)-group[\w-]*-epoch(\d+)(-nonfinite)?(-\w{8})?\.safetensors", re.ASCII)

@@ -8,7 +8,6 @@ It holds a lock on the slot for as long as it lives, so no two members have the 
 import contextlib
 import fcntl
 import hashlib
-import logging
 import os
 import re
 import secrets
@@ -22,12 +21,11 @@ from ringlet._checkpoints import file as checkpoint_file
 from ringlet._checkpoints.disk import matching, replacing
 from ringlet._checkpoints.file import Label, Saved
 from ringlet._errors import MismatchError, RingletError
+from ringlet._log import log
 from ringlet._state.manifest import Keys, NewerFormat, dotted
 from ringlet._state.snapshot import Snapshot
 from ringlet._state.state import State
 from ringlet._text import listed, shown
-
-log = logging.getLogger("ringlet")
 
 _NAME = re.compile(r"step(\d+)-([0-9a-f]{16})\.safetensors", re.ASCII)
 _VARIABLES = ("RANK", "LOCAL_RANK", "CUDA_VISIBLE_DEVICES")

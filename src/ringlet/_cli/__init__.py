@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from ringlet._errors import RingletError
+from ringlet._log import log
 from ringlet._text import printable
 from ringlet._version import RELEASE
 from ringlet._wording import in_command
@@ -78,6 +79,5 @@ def main(verbose: int) -> None:
 
     Options that are left out are read from the RINGLET_* variables, such as RINGLET_PEERS.
     """
-    logger = logging.getLogger("ringlet")
-    logger.addHandler(_HANDLER)
-    logger.setLevel([logging.WARNING, logging.INFO, logging.DEBUG][min(verbose, 2)])
+    log.addHandler(_HANDLER)
+    log.setLevel([logging.WARNING, logging.INFO, logging.DEBUG][min(verbose, 2)])

@@ -1,11 +1,10 @@
 """Keeps the machine from going to sleep when idle, for as long as a command runs."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Iterator
 
-log = logging.getLogger("ringlet")
+from ringlet._log import log
 
 RELEASE_PATIENCE = 0.5
 

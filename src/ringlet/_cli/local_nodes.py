@@ -23,6 +23,7 @@ import click
 
 from ringlet._cli.options import KEYWORDS, Keywords
 from ringlet._errors import RingletError
+from ringlet._log import log
 from ringlet._network.security.cluster_key import ClusterKey
 
 Event = dict[str, Any]
@@ -58,7 +59,7 @@ class LocalNodes(contextlib.AbstractContextManager["LocalNodes"]):
     def start(self, node: Callable[..., None], **arguments: Any) -> None:
         """The nodes are numbered from 0."""
         number = next(self._numbers)
-        level = logging.getLogger("ringlet").getEffectiveLevel()
+        level = log.getEffectiveLevel()
         call = json.dumps([node.__module__, node.__name__, self._settings, arguments, level])
         # A process group of its own keeps Ctrl-C for the parent, which then ends all nodes at once.
         process = self._running[number] = subprocess.Popen(
@@ -89,7 +90,7 @@ class LocalNodes(contextlib.AbstractContextManager["LocalNodes"]):
             if "error" in event:
                 raise RingletError(f"Local node {number}: {event['error']}")
             if "log" in event:
-                logging.getLogger("ringlet").log(event["level"], "node %d: %s", number, event["log"])
+                log.log(event["level"], "node %d: %s", number, event["log"])
             else:
                 yield number, event
 
@@ -131,8 +132,8 @@ def run_node() -> None:
             emit({"log": self.format(record), "level": record.levelno})
 
     threading.Thread(target=follow_parent, daemon=True).start()
-    logging.getLogger("ringlet").addHandler(Forwarder())
-    logging.getLogger("ringlet").setLevel(level)
+    log.addHandler(Forwarder())
+    log.setLevel(level)
     try:
         getattr(importlib.import_module(module), name)(settings, emit, **arguments)
     except (RingletError, ValueError) as error:

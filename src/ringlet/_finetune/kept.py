@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import logging
 import os
 import shutil
 from pathlib import Path
@@ -10,11 +9,10 @@ from pathlib import Path
 from ringlet._errors import RingletError
 from ringlet._finetune.job import Description
 from ringlet._finetune.output import FolderInUse, lock
+from ringlet._log import log
 from ringlet._network.security.home import home
 from ringlet._recipe import Role
 from ringlet._text import shown
-
-log = logging.getLogger("ringlet")
 
 # Of the runs before the present one.
 MOST_BYTES = 10**10

@@ -1,7 +1,6 @@
 """Before training: a machine gets the job if it has none, and finds the group that has the same one."""
 
 import contextlib
-import logging
 import math
 import threading
 import time
@@ -12,12 +11,11 @@ from ringlet._errors import JoinTimeout, MismatchError
 from ringlet._finetune.exchange import Exchange
 from ringlet._finetune.job import Description, Job
 from ringlet._group.engine import Engine
+from ringlet._log import log
 from ringlet._node.formation import REPORT_AFTER, REPORT_EVERY, form, obstacles
 from ringlet._node.loop_thread import start_thread
 from ringlet._node.node import Node
 from ringlet._recipe import Role
-
-log = logging.getLogger("ringlet")
 
 ASK_EVERY = 0.3
 # How long a machine that finds another job stays, so that the other machine can find that too.

@@ -1,7 +1,6 @@
 """One machine's run from start to end: get the job, find the group, train."""
 
 import contextlib
-import logging
 import math
 import shlex
 import signal
@@ -25,6 +24,7 @@ from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.training import Training
 from ringlet._finetune.weights import JobWeights, open_store
 from ringlet._group.engine import Engine
+from ringlet._log import log
 from ringlet._membership.view import Terms
 from ringlet._models import files
 from ringlet._node.node import NodeOptions
@@ -36,8 +36,6 @@ from ringlet._text import printable
 from ringlet._training.loop.fingerprint import leave_out_program
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.hf import self_check
-
-log = logging.getLogger("ringlet")
 
 NAME = "finetune"
 # The default for the first meeting, which waits for a person to walk to the other machines.

@@ -5,17 +5,15 @@ A machine that can reach the hub needs no spare copies.
 """
 
 import hashlib
-import logging
 import threading
 
 from ringlet._errors import RingletError
 from ringlet._finetune.exchange import Exchange, Offer
 from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.weights import JobWeights
+from ringlet._log import log
 from ringlet._models.tensors import Tensor
 from ringlet._pipeline.planning.plan import size_in_words
-
-log = logging.getLogger("ringlet")
 
 LOOK_EVERY = 0.5
 # Without a change of members, holdings change seldom: when a new split moves layers, say.

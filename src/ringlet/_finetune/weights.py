@@ -1,6 +1,5 @@
 """A job's weights as the pipeline reads them: from this disk, or else from a peer or the hub."""
 
-import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from ringlet._errors import RingletError
 from ringlet._finetune.exchange import Exchange, Offer
 from ringlet._finetune.job import Job
 from ringlet._finetune.reporter import Reporter
+from ringlet._log import log
 from ringlet._models import files
 from ringlet._models.digests import Digests
 from ringlet._models.store import Store, folder_of
@@ -17,8 +17,6 @@ from ringlet._models.tensors import Tensor, model_digest
 from ringlet._pipeline.planning.plan import size_in_words
 from ringlet._text import printable
 from ringlet.torch._stage.weights import StoredWeights
-
-log = logging.getLogger("ringlet")
 
 RETRY_AFTER = 1.0
 REPORT_EVERY = 30.0

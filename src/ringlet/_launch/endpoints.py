@@ -5,7 +5,6 @@ The engines dial a plain address and leave the rest to the routing table, so eac
 
 import asyncio
 import contextlib
-import logging
 import random
 import socket
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from ringlet._errors import RingletError
 from ringlet._launch.obstacles import REMEDY
+from ringlet._log import log
 from ringlet._network.addresses import Endpoint
 from ringlet._network.sockets import new_socket
 from ringlet._network.transport.dial import CONNECT_TIMEOUT
@@ -20,8 +20,6 @@ from ringlet._network.transport.listeners import listen
 from ringlet._network.transport.paths import Paths
 from ringlet._network.transport.peer import Peer
 from ringlet._node.node import Node
-
-log = logging.getLogger("ringlet")
 
 LOOPBACK = "127.0.0.1"
 # Below the ports that kernels give to outgoing connections, one of which could take a port just released.

@@ -1,7 +1,6 @@
 """`ringlet run`: in each launch it starts the commands, watches them and the other launchers, and stops."""
 
 import contextlib
-import logging
 import os
 import signal
 import time
@@ -18,10 +17,9 @@ from ringlet._launch.rendezvous import Rendezvous, launcher_settings
 from ringlet._launch.states import LaunchResult
 from ringlet._launch.takeover import FalseStore, Takeover
 from ringlet._launch.world import World
+from ringlet._log import log
 from ringlet._membership.view import MAX_MEMBERS
 from ringlet._text import printable
-
-log = logging.getLogger("ringlet")
 
 POLL = 0.05
 REPORT_AFTER = 5.0

@@ -4,12 +4,10 @@ A launcher cannot tell which engine its command will use, and MLX or `ringlet.jo
 cannot. So it warns, and sets a variable by which the process raises if it does start Gloo or the store.
 """
 
-import logging
 import os
 
 from ringlet._launch.world import World
-
-log = logging.getLogger("ringlet")
+from ringlet._log import log
 
 NO_STORE = "RINGLET_NO_STORE"
 NO_GLOO = "RINGLET_NO_GLOO"

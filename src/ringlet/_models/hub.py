@@ -1,6 +1,5 @@
 """A model's files, whole or in part, from the Hugging Face hub or from its cache on this machine."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +11,9 @@ from huggingface_hub import constants, errors, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from msgspec import Meta
 
+from ringlet._log import log
 from ringlet._models.files import CONFIG
 from ringlet._wire import Packed
-
-log = logging.getLogger("ringlet")
 
 REPOSITORY = r"^(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}\Z"
 PATIENCE = 20.0

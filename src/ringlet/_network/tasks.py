@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-log = logging.getLogger("ringlet")
+from ringlet._log import log
 
 RESTART_AFTER = 1.0
 

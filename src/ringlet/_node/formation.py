@@ -2,11 +2,11 @@
 
 import errno
 import itertools
-import logging
 import time
 from collections.abc import Callable
 
 from ringlet._errors import JoinTimeout
+from ringlet._log import log
 from ringlet._membership.view import MAX_MEMBERS, Terms
 from ringlet._network import platform
 from ringlet._network.addresses import CONTROL_PORT, CONTROL_PORTS, DATA_PORT
@@ -14,8 +14,6 @@ from ringlet._network.transport.dial import advice_for
 from ringlet._node.node import Node
 from ringlet._text import printable
 from ringlet._wording import setting, worded
-
-log = logging.getLogger("ringlet")
 
 REPORT_AFTER = 5.0
 REPORT_EVERY = 30.0

@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from ringlet._errors import RingletError
+from ringlet._log import log
 from ringlet._network.sockets import new_loop
-
-log = logging.getLogger("ringlet")
 
 # How often a waiting thread looks at whether it should give up.
 POLL = 0.05

@@ -1,7 +1,6 @@
 """Drives the membership core with the mesh and a clock."""
 
 import asyncio
-import logging
 import sys
 import threading
 import time
@@ -11,6 +10,7 @@ from random import Random
 from typing import Literal, TypeVar
 
 from ringlet._errors import RingletError
+from ringlet._log import log
 from ringlet._membership.actions import Ended, Installed, Send, Warn
 from ringlet._membership.core import Core
 from ringlet._membership.driver import Driver
@@ -32,8 +32,6 @@ from ringlet._node.member import Member
 from ringlet._settings import Settings
 from ringlet._text import printable
 from ringlet._wording import setting
-
-log = logging.getLogger("ringlet")
 
 BUSY_TICK = 0.02
 IDLE_TICK = 0.25

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import logging
 import queue
 import threading
 import time
@@ -13,11 +12,10 @@ from typing import TypeVar
 from ringlet._api import Group
 from ringlet._errors import RingletError
 from ringlet._group.collectives import dispatcher_of
+from ringlet._log import log
 from ringlet._node.loop_thread import POLL, start_thread
 from ringlet._pipeline.progress import Wish
 from ringlet._telemetry import queries
-
-log = logging.getLogger("ringlet")
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
 """A conversation with one model, in the template and with the stop tokens of training."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +10,8 @@ import transformers
 from ringlet._finetune.data import naming
 from ringlet._finetune.data.encoding import tokenise
 from ringlet._finetune.data.messages import Message, turn
+from ringlet._log import log
 from ringlet._results.result import Result
-
-log = logging.getLogger("ringlet")
 
 
 @dataclass

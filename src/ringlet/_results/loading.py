@@ -1,6 +1,5 @@
 """A result and its base in this machine's memory, by transformers and peft."""
 
-import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from ringlet._log import log
 from ringlet._models.config import configure
 from ringlet._models.origin import Origin
 from ringlet._recipe import Resources
@@ -15,8 +15,6 @@ from ringlet._results.adapter import Adapter
 from ringlet._results.result import Result
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.hf import architecture, four_bits
-
-log = logging.getLogger("ringlet")
 
 # For the cache of keys and values, the activations and the logits, as a share of the weights.
 _MARGIN = 1.1

@@ -1,6 +1,5 @@
 """Writes an adapter as mlx-lm keeps one."""
 
-import logging
 import re
 import shlex
 from pathlib import Path
@@ -9,11 +8,10 @@ import safetensors.torch
 from torch import Tensor
 
 from ringlet._finetune import endings
+from ringlet._log import log
 from ringlet._models import files
 from ringlet._results.adapter import Adapter
 from ringlet._results.result import Result
-
-log = logging.getLogger("ringlet")
 
 # The part of a checkpoint's name that mlx-lm keeps. It makes two other maps of `kv_b_proj`.
 _KEPT = re.compile(r"(?:model\.|language_model\.)*(layers\.(?!.*kv_b_proj).+|embed_tokens|lm_head)\.weight")

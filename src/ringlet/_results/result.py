@@ -1,7 +1,6 @@
 """A fine-tune's output folder as its user opens it: the record, the tokenizer and the base model."""
 
 import functools
-import logging
 from pathlib import Path
 
 import msgspec
@@ -12,12 +11,11 @@ from ringlet._finetune.data.chat import Passage, Renderer
 from ringlet._finetune.data.messages import Message, turn
 from ringlet._finetune.data.records import Conversation
 from ringlet._finetune.data.template import ANSWER
+from ringlet._log import log
 from ringlet._models import files
 from ringlet._models.folder import Folder, naming
 from ringlet._models.origin import Origin
 from ringlet._models.tensors import model_digest
-
-log = logging.getLogger("ringlet")
 
 
 class Result:

@@ -5,7 +5,6 @@ program has made its iterators, and may ask for it again at once. No position ho
 buffer, so a shuffled stream is read again from the start of its pass.
 """
 
-import logging
 import sys
 import time
 import weakref
@@ -13,11 +12,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ringlet._arrays.frameworks import is_instance
+from ringlet._log import log
 from ringlet._state.manifest import Keys, walk
 from ringlet._state.stateful import Namer, Stateful
 from ringlet._text import printable
-
-log = logging.getLogger("ringlet")
 
 _SHARE, _SEEDS, _COUNT = "ringlet.share", "ringlet.seeds", "ringlet.count"
 _REPORT_EVERY = 10.0

@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
-import logging
 import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ringlet._log import log
 from ringlet._node.node import Node
 from ringlet._telemetry import queries
 from ringlet._telemetry.report import Load
 from ringlet._telemetry.stats import Stats
 from ringlet._wording import worded
-
-log = logging.getLogger("ringlet")
 
 _COMMAND_REMEDY = "`ringlet finetune` sends less with --compression auto, or with a larger --batch-size."
 

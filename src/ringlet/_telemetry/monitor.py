@@ -10,6 +10,7 @@ from typing import Self
 
 from ringlet._collectives import Operation
 from ringlet._extras import require
+from ringlet._log import log
 from ringlet._membership.actions import Installed
 from ringlet._membership.view import SUBGROUP
 from ringlet._network.addresses import Endpoint, parse_ip
@@ -23,8 +24,6 @@ from ringlet._telemetry.stats import Stats
 from ringlet._telemetry.trace import Trace
 from ringlet._text import printable
 from ringlet._topology.tracker import TopologyTracker
-
-log = logging.getLogger("ringlet")
 
 # A loop of so many steps is ended by something else than its count.
 NO_END = 10**9

@@ -6,15 +6,13 @@ at any moment, and a process that is killed loses only what it was in the middle
 
 import itertools
 import json
-import logging
 import os
 import threading
 import time
 from pathlib import Path
 
+from ringlet._log import log
 from ringlet._text import printable
-
-log = logging.getLogger("ringlet")
 
 MAX_BYTES = 1 << 30
 _END = b"\n]\n"

@@ -6,10 +6,10 @@ and tells everyone the outcome. A better path or ring takes effect with the next
 
 import asyncio
 import itertools
-import logging
 import time
 from collections.abc import Callable, Sequence
 
+from ringlet._log import log
 from ringlet._membership.actions import Ended, Installed
 from ringlet._membership.view import View
 from ringlet._network.transport import speed
@@ -22,8 +22,6 @@ from ringlet._topology.prober import OpenConnections, Path, Prober
 from ringlet._topology.ring_order import Pair, arrange
 from ringlet._topology.survey import Findings, ProbeRequest, Survey, tiers_of
 from ringlet._wire import Packed
-
-log = logging.getLogger("ringlet")
 
 # The longest that anything waits for the survey that new members set off.
 LONGEST_WAIT = 5.0

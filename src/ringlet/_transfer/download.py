@@ -1,20 +1,18 @@
 """The receiver's side of a transfer."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from msgspec.msgpack import encode
 
+from ringlet._log import log
 from ringlet._network.security.records import BadRecord
 from ringlet._network.transport.paths import choose_now
 from ringlet._network.transport.stream import RECORD_SIZE, Stream
 from ringlet._node.node import Node
 from ringlet._transfer.entry import MAX_DOCUMENT_BYTES, DownloadRequest, Entry, Listing, Sink
 from ringlet._wire import ConnectionKind
-
-log = logging.getLogger("ringlet")
 
 # Connections in a row that may bring nothing, from a donor whose control link holds meanwhile.
 FRUITLESS_ATTEMPTS = 3

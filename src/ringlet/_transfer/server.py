@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,13 +10,12 @@ from typing import TypeVar
 import numpy as np
 from msgspec.msgpack import encode
 
+from ringlet._log import log
 from ringlet._network.transport.stream import Stream
 from ringlet._network.transport.transport import Connection
 from ringlet._node.node import Node
 from ringlet._transfer.entry import MAX_DOCUMENT_BYTES, DownloadRequest, Listing, Source
 from ringlet._wire import ConnectionKind
-
-log = logging.getLogger("ringlet")
 
 T = TypeVar("T")
 

@@ -4,16 +4,14 @@ Often one member does that alone, so nothing here may wait for another.
 """
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ringlet._log import log
 from ringlet._training.averaging.streamed_rounds import StreamedRounds
 from ringlet.torch._names import parameters_of
-
-log = logging.getLogger("ringlet")
 
 
 class Apart:

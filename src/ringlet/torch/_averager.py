@@ -10,7 +10,6 @@ backward's, unless the members' orders differ: then they follow the order of the
 
 import concurrent.futures
 import itertools
-import logging
 import threading
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, SupportsFloat, cast
@@ -23,6 +22,7 @@ from ringlet._collectives.all_reduce import check_weight
 from ringlet._collectives.compression import Compression
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.future import Future
+from ringlet._log import log
 from ringlet._numbers import integer
 from ringlet._training.arguments import check_group, twin
 from ringlet._training.averaging.ladder import AUTO
@@ -31,8 +31,6 @@ from ringlet._training.averaging.matching import kinds, match
 from ringlet._training.averaging.opening_broadcast import broadcast_differences
 from ringlet.torch._auto import Auto
 from ringlet.torch._names import buffers_of, parameters_of
-
-log = logging.getLogger("ringlet")
 
 
 class _Bucket(NamedTuple):

@@ -1,7 +1,6 @@
 """The public class."""
 
 import contextlib
-import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from ringlet._api import Group
 from ringlet._group.collectives import dispatcher_of
+from ringlet._log import log
 from ringlet._models.config import configure
 from ringlet._pipeline.brake import Brake
 from ringlet._pipeline.host import Host
@@ -40,8 +40,6 @@ from ringlet.torch._stage.sharing import Sharing
 from ringlet.torch._stage.stage import TorchStage
 from ringlet.torch._stage.units import MicroBatch, Write
 from ringlet.torch._stage.weights import StoredWeights, Weights, of_language_model, of_modules
-
-log = logging.getLogger("ringlet")
 
 
 class Listener(NamedTuple):

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,13 +13,12 @@ from ringlet._api import Group
 from ringlet._checkpoints.file import Label
 from ringlet._checkpoints.savepoints import Savepoints
 from ringlet._errors import MismatchError
+from ringlet._log import log
 from ringlet._state.state import State
 from ringlet._text import listed, shown
 from ringlet.transformers._folder import BASE, PROGRESS, TRAINER_STATE, VERSION, Folder, base_of, numbered
 from ringlet.transformers._gather import own_id
 from ringlet.transformers._state import MODEL, OPTIMIZER, Counters
-
-log = logging.getLogger("ringlet")
 
 # Trainer does not push names with an underscore to the Hub.
 _MARKER = "_ringlet-"

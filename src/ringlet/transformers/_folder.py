@@ -1,7 +1,6 @@
 """Reads one of Trainer's `checkpoint-N` folders, and the two files that an elastic Trainer adds to it."""
 
 import json
-import logging
 import math
 import os
 import re
@@ -9,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ringlet._errors import MismatchError
+from ringlet._log import log
 from ringlet._state.state import State
 from ringlet._text import listed, shown
 from ringlet.torch._auto import Auto
 from ringlet.transformers._state import MODEL, Counters
-
-log = logging.getLogger("ringlet")
 
 # Trainer writes this last, so a folder without it was cut short.
 TRAINER_STATE = "trainer_state.json"

@@ -1,6 +1,5 @@
 """What members tell each other when one is new, and at the start of each epoch."""
 
-import logging
 import time
 from typing import Any
 
@@ -9,11 +8,9 @@ from transformers.trainer_callback import ExportableState
 from ringlet._api import Group
 from ringlet._errors import MismatchError
 from ringlet._group.collectives import dispatcher_of
+from ringlet._log import log
 from ringlet._training.trainer_messages import Introduction
 from ringlet.transformers._gather import gather, name_of, own_id
-
-log = logging.getLogger("ringlet")
-
 
 #: The log, and by class the attributes of the callbacks that export them, such as early stopping's count.
 History = tuple[list[dict[str, Any]], dict[str, dict[str, Any]]]

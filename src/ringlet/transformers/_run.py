@@ -1,6 +1,5 @@
 """One call of `train`: Trainer's steps and events, inside the elastic loop."""
 
-import logging
 import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,6 +8,7 @@ from unittest.mock import patch
 from ringlet._api import Group, loop_on_store
 from ringlet._collectives.compression import Compression
 from ringlet._group.collectives import dispatcher_of
+from ringlet._log import log
 from ringlet._state.state import State
 from ringlet._training.averaging.ladder import AUTO
 from ringlet._training.loop import loop as loops
@@ -27,8 +27,6 @@ from ringlet.transformers._meeting import Meetings
 from ringlet.transformers._progress import ENDLESS, DataProgress
 from ringlet.transformers._schedule import RateSchedule
 from ringlet.transformers._state import Counters, loop_state
-
-log = logging.getLogger("ringlet")
 
 COMPARE_EVERY = 100
 

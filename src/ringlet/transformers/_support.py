@@ -1,6 +1,5 @@
 """Refuses the trainers and settings that the elastic loop would run wrongly."""
 
-import logging
 import os
 from typing import Any
 
@@ -8,8 +7,7 @@ import torch.distributed
 import transformers
 
 from ringlet._extras import how_to_install, lacking
-
-log = logging.getLogger("ringlet")
+from ringlet._log import log
 
 # The loop calls private methods of Trainer. The `transformers` extra in pyproject.toml has the same range.
 OLDEST, NEWEST = (5, 19), (5, 27)

@@ -1,7 +1,6 @@
 """Turns records into examples: tokenises, cuts, drops and holds out, and counts what it did."""
 
 import itertools
-import logging
 import re
 import time
 from collections import defaultdict
@@ -18,10 +17,9 @@ from ringlet._finetune.data.examples import Examples
 from ringlet._finetune.data.records import Record, Text
 from ringlet._finetune.data.rows import BadData
 from ringlet._finetune.data.stopping import Stopping
+from ringlet._log import log
 from ringlet._text import listed
 from ringlet._training.data.permutation import permute
-
-log = logging.getLogger("ringlet")
 
 REPORT_EVERY = 10.0
 VALIDATION_SHARE = 0.05

@@ -4,13 +4,13 @@ import asyncio
 import errno
 import functools
 import hashlib
-import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from zeroconf import DNSOutgoing, DNSQuestion, ServiceInfo
 
+from ringlet._log import log
 from ringlet._network import platform
 from ringlet._network.discovery.cache import MAX_ADDRESSES, MAX_TEXT, Announcement, ServiceCache
 from ringlet._network.discovery.responder import MDNS_PORT, Responder
@@ -18,7 +18,6 @@ from ringlet._network.interfaces import LocalAddress, advertised, local_addresse
 
 __all__ = ["Announcement", "Mdns"]
 
-log = logging.getLogger("ringlet")
 
 _HEADER_SIZE = 12
 _IS_RESPONSE = 0x80  # in the header's third byte

@@ -15,6 +15,7 @@ from typing import Any, Self
 from zeroconf import DNSOutgoing, IPVersion, ServiceInfo
 from zeroconf.asyncio import AsyncZeroconf
 
+from ringlet._log import log
 from ringlet._network import platform, sockets
 from ringlet._network.interfaces import LocalAddress
 
@@ -115,7 +116,7 @@ def _quiet_zeroconf(addresses: Sequence[LocalAddress]) -> AsyncZeroconf:
 
     def divert(record: logging.LogRecord) -> bool:
         if record.thread == thread:
-            logging.getLogger("ringlet").debug("zeroconf: %s", record.getMessage())
+            log.debug("zeroconf: %s", record.getMessage())
         return record.thread != thread
 
     first = {address.interface: address for address in reversed(addresses)}

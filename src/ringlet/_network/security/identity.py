@@ -1,16 +1,14 @@
 """The key pair that names a machine."""
 
-import logging
 import os
 from typing import Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from ringlet._errors import RingletError
+from ringlet._log import log
 from ringlet._network.security.home import UnusableHome, home, read_or_create
 from ringlet._text import shown
-
-log = logging.getLogger("ringlet")
 
 SEED_SIZE = 32
 _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"

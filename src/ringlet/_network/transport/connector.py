@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from ringlet._log import log
 from ringlet._network.routes import Route
 from ringlet._network.tasks import Tasks
 from ringlet._network.transport.dial import ANSWER_TIMEOUT, DialResult, DialTarget, advice_for, dial
@@ -17,8 +17,6 @@ from ringlet._network.transport.stream import Stream
 from ringlet._network.transport.transport import HANDSHAKE_TIMEOUT, Connection
 from ringlet._text import printable
 from ringlet._wire import ConnectionKind, Packed
-
-log = logging.getLogger("ringlet")
 
 # The route that was measured to be best gets this long before the others are tried.
 PREFERENCE = 1.0

@@ -3,16 +3,14 @@
 import asyncio
 import contextlib
 import errno
-import logging
 import socket
 from array import array
 from collections.abc import Callable
 
+from ringlet._log import log
 from ringlet._network import platform
 from ringlet._network.security.records import HEADER, BadRecord, payload_length
 from ringlet._network.transport.transport import Connection
-
-log = logging.getLogger("ringlet")
 
 # A peer that lets this much pile up has stopped reading.
 MAX_BACKLOG = 16 << 20

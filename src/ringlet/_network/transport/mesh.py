@@ -5,7 +5,6 @@ Either end may dial. If both do, the end with the lower tag picks the link, and 
 
 import asyncio
 import contextlib
-import logging
 import random
 import resource
 from collections.abc import Callable, Collection
@@ -14,6 +13,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from ringlet._log import log
 from ringlet._network import platform
 from ringlet._network.security.records import decode
 from ringlet._network.security.tls import WrongKey
@@ -24,8 +24,6 @@ from ringlet._network.transport.node_info import Interfaces, NodeInfo, WrongVers
 from ringlet._network.transport.peer import Contact, Peer, contact_of
 from ringlet._network.transport.transport import HANDSHAKE_TIMEOUT, Connection, Transport
 from ringlet._wire import ConnectionKind, Packed
-
-log = logging.getLogger("ringlet")
 
 MAX_PEERS = 256
 # A node that is no member, and that has not been heard of for this long, is forgotten.

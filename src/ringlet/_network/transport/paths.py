@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 import time
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ringlet._log import log
 from ringlet._network.interfaces import dialable
 from ringlet._network.routes import Route, interface_of, is_direct
 from ringlet._network.transport import speed
@@ -17,8 +17,6 @@ from ringlet._network.transport.dial import DialTarget, dial
 from ringlet._network.transport.peer import Peer
 from ringlet._network.transport.speed import Speed
 from ringlet._network.transport.transport import Connection, Transport
-
-log = logging.getLogger("ringlet")
 
 # Seconds for the peer's kernel to accept, and as long again for its process, which may be busy, to answer.
 CHECK_WAIT = 1.0

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import logging
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from ringlet._errors import RingletError
+from ringlet._log import log
 from ringlet._network import platform
 from ringlet._network.addresses import CONTROL_PORT, DATA_PORT, PORT_PAIRS, Endpoint, host_of
 from ringlet._network.interfaces import LocalAddress, advertised, local_addresses
@@ -30,8 +30,6 @@ from ringlet._network.transport.node_info import (
     write_hello,
 )
 from ringlet._wire import ConnectionKind
-
-log = logging.getLogger("ringlet")
 
 HANDSHAKE_TIMEOUT = 15.0
 # Past this many unfinished handshakes the oldest is dropped, so that silent callers keep nobody out.

@@ -1,12 +1,12 @@
 """What members tell each other when they meet, and which of their weights they go on from."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
+from ringlet._log import log
 from ringlet._pipeline.planning.estimate import Machine
 from ringlet._pipeline.progress import INITIAL, Position, Progress, Report, Version
 from ringlet._pipeline.recovery.snapshots import Snapshots
@@ -14,8 +14,6 @@ from ringlet._pipeline.running.attempts import Attempt, AttemptFailed
 from ringlet._training.loop import resuming
 from ringlet._training.loop.ports import Checkpoint, LoopProgress
 from ringlet._wire import Count, Packed
-
-log = logging.getLogger("ringlet")
 
 Holding = tuple[Version, list[Count]]
 

@@ -1,7 +1,6 @@
 """Agreeing on a plan and on the weights to go on from, and moving the units to where the plan has them."""
 
 import contextlib
-import logging
 import math
 from collections.abc import Callable, Mapping
 
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 
 from ringlet._errors import PeerLost
 from ringlet._group.runner import Runner
+from ringlet._log import log
 from ringlet._pipeline.host import Background, Host
 from ringlet._pipeline.planning.estimate import Machine, Work, stage_seconds
 from ringlet._pipeline.planning.pace import Paces
@@ -21,8 +21,6 @@ from ringlet._pipeline.recovery.saving import SAVE_EVERY
 from ringlet._pipeline.running.attempts import Attempt, AttemptFailed, Unanimous
 from ringlet._pipeline.stage import Part, Shard
 from ringlet._text import printable
-
-log = logging.getLogger("ringlet")
 
 # Moves in a row that may fail while no member is lost.
 TRIES = 5

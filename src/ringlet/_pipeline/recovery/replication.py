@@ -1,9 +1,9 @@
 """Keeping a recent copy of every unit's trained state on a second machine, and in every checkpoint folder."""
 
-import logging
 from collections.abc import Callable, Set
 from enum import IntEnum
 
+from ringlet._log import log
 from ringlet._pipeline.host import Background, Host
 from ringlet._pipeline.planning.estimate import Work
 from ringlet._pipeline.planning.plan import Plan
@@ -12,8 +12,6 @@ from ringlet._pipeline.recovery.saving import SAVE_EVERY, Saving
 from ringlet._pipeline.running.attempts import Attempt
 from ringlet._pipeline.stage import Shard
 from ringlet._wire import Count
-
-log = logging.getLogger("ringlet")
 
 # Between two copies, training has the link and the disk to itself for this many times as long as one takes.
 REST = 15

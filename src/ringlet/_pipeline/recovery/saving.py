@@ -1,16 +1,14 @@
 """Writing this member's own units to its own disk. That needs no link, so it can be frequent."""
 
-import logging
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 
+from ringlet._log import log
 from ringlet._pipeline.host import Background, Host
 from ringlet._pipeline.planning.estimate import Work
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.progress import INITIAL, Version
 from ringlet._pipeline.stage import Shard
-
-log = logging.getLogger("ringlet")
 
 SAVE_EVERY = 60
 # A disk that is too slow for that writes for one part in so many of the time.

@@ -8,7 +8,6 @@ No file depends on the split, so any set of machines that has every unit of one 
 
 import contextlib
 import fcntl
-import logging
 import os
 import re
 import secrets
@@ -22,12 +21,11 @@ import msgspec
 
 from ringlet._checkpoints import disk
 from ringlet._errors import MismatchError, RingletError
+from ringlet._log import log
 from ringlet._pipeline.progress import FOLDER, Version
 from ringlet._recipe import differences
 from ringlet._text import printable
 from ringlet._wording import setting
-
-log = logging.getLogger("ringlet")
 
 FORMAT = 1
 _UNIT = re.compile(r"unit-([0-9]{4})\.safetensors")

@@ -5,7 +5,6 @@ that succeeded changes the weights.
 """
 
 import hashlib
-import logging
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
@@ -14,11 +13,10 @@ import msgspec
 from ringlet._errors import Evicted, MismatchError
 from ringlet._group import failures
 from ringlet._group.stall_detector import ASK_EVERYONE_AFTER, REPORT_AFTER, REPORT_EVERY
+from ringlet._log import log
 from ringlet._recipe import differences
 from ringlet._training.loop.loop import Step
 from ringlet._training.loop.ports import Peers
-
-log = logging.getLogger("ringlet")
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
 """Deciding what each attempt does, from what the programs ask for and what has befallen the group."""
 
-import logging
 import math
 from collections.abc import Callable
 from enum import IntEnum
@@ -9,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ringlet._errors import MismatchError, PeerLost, RingletError
+from ringlet._log import log
 from ringlet._pipeline.host import Host
 from ringlet._pipeline.planning.plan import Plan
 from ringlet._pipeline.progress import Position, Report, Stopped, Version, Wish
@@ -19,8 +19,6 @@ from ringlet._pipeline.running.attempts import Attempt, Unanimous
 from ringlet._pipeline.stage import Part, Stage
 from ringlet._text import printable
 from ringlet._wire import Count, Packed
-
-log = logging.getLogger("ringlet")
 
 # How long an attempt that only waits takes. Newcomers are admitted between two attempts.
 IDLE_SECONDS = 0.2

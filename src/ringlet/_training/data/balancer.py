@@ -6,7 +6,6 @@ equal times.
 """
 
 import heapq
-import logging
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,13 +14,12 @@ import numpy as np
 
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.future import waited
+from ringlet._log import log
 from ringlet._numbers import integer
 from ringlet._participant import Participant, participant_of
 from ringlet._training.arguments import check_group
 from ringlet._training.averaging.diloco import Rounds
 from ringlet._training.data.sampler import Sampler, dealer_of
-
-log = logging.getLogger("ringlet")
 
 # The weight of the newest measurement in a member's speed.
 SMOOTHING = 0.3

@@ -1,12 +1,12 @@
 """Both sides of a pause between steps: the members that wait, and the newcomer that they wait for."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 
 from ringlet._errors import Evicted, JoinTimeout, MismatchError, QuorumLost, RingletError
 from ringlet._group import failures
 from ringlet._group.runner import Runner
+from ringlet._log import log
 from ringlet._membership.actions import Ending
 from ringlet._membership.driver import Driver, GroupHandle
 from ringlet._membership.liveness import PROBE_INTERVAL
@@ -14,8 +14,6 @@ from ringlet._membership.messages import Offer
 from ringlet._membership.view import MAX_MEMBERS, Members
 from ringlet._training.loop.ports import Peers, Replica
 from ringlet._wording import setting
-
-log = logging.getLogger("ringlet")
 
 REPORT_AFTER = 10.0
 REPORT_EVERY = 60.0

@@ -1,7 +1,6 @@
 """The collectives by which members compare notes and come to hold the same state. There is no I/O here."""
 
 import contextlib
-import logging
 from collections import Counter
 from typing import NoReturn, TypeVar
 
@@ -9,12 +8,11 @@ import msgspec
 
 from ringlet._errors import MismatchError, PeerLost
 from ringlet._group.runner import Runner
+from ringlet._log import log
 from ringlet._text import printable
 from ringlet._training.loop.phases import Phase, StepScope
 from ringlet._training.loop.ports import Peers, Replica
 from ringlet._wire import Packed
-
-log = logging.getLogger("ringlet")
 
 # A download outlasts resets by itself, but not a donor whose process is stopped. That can fail two rounds, as
 # its receipt for the first may have been sent already. The second round ends only when it runs again.

@@ -1,15 +1,12 @@
 """Drift and NaN: finding them, naming the machine, and mending what can be. There is no I/O here."""
 
-import logging
-
+from ringlet._log import log
 from ringlet._state.summary import Summary, drifted
 from ringlet._text import NAMES_SHOWN, listed
 from ringlet._training.loop.agreement import Agreement
 from ringlet._training.loop.phases import Phase
 from ringlet._training.loop.ports import Peers, Replica
 from ringlet._wire import Count, Packed
-
-log = logging.getLogger("ringlet")
 
 
 class Checkup(Packed, frozen=True):

@@ -1,6 +1,5 @@
 """The decisions of the elastic loop behind `Group.steps`. There is no I/O here."""
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import TracebackType
@@ -9,14 +8,13 @@ from typing import Self
 from ringlet._errors import Evicted, JoinTimeout, MismatchError, PeerLost, QuorumLost
 from ringlet._group import failures
 from ringlet._group.runner import Runner
+from ringlet._log import log
 from ringlet._training.loop import admission
 from ringlet._training.loop.agreement import Agreement
 from ringlet._training.loop.damage import DamageChecks
 from ringlet._training.loop.meeting import Meetings
 from ringlet._training.loop.phases import Phase, StepScope, Wish
 from ringlet._training.loop.ports import Peers, Replica
-
-log = logging.getLogger("ringlet")
 
 # A member that drops out of this many steps in a row runs another program.
 MAX_SKIPS = 20

@@ -3,17 +3,14 @@
 They tell each other how far their states and checkpoints are, go on from the furthest, and compare programs.
 """
 
-import logging
-
 from ringlet._errors import MismatchError
+from ringlet._log import log
 from ringlet._text import printable
 from ringlet._training.loop import resuming
 from ringlet._training.loop.agreement import Agreement
 from ringlet._training.loop.phases import Phase
 from ringlet._training.loop.ports import Checkpoint, LoopProgress, Peers, Replica
 from ringlet._wire import Packed
-
-log = logging.getLogger("ringlet")
 
 
 class Standing(Packed, frozen=True):

@@ -1,6 +1,5 @@
 """The loop's `Peers` in a real process: a group on sockets."""
 
-import logging
 import sys
 import threading
 from collections.abc import Callable
@@ -11,11 +10,10 @@ from ringlet import _collectives
 from ringlet._errors import JoinTimeout
 from ringlet._group.dispatcher import Dispatcher
 from ringlet._group.runner import Runner
+from ringlet._log import log
 from ringlet._membership.driver import Driver, GroupHandle
 from ringlet._membership.view import Members
 from ringlet._node.formation import wait_and_explain
-
-log = logging.getLogger("ringlet")
 
 # What the first round of a gather carries from each member: a length, and as much of the payload as fits.
 ROW_BYTES = 256

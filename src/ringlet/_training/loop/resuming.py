@@ -3,14 +3,12 @@
 A group goes forward to the latest whole checkpoint of its own run, whoever brings it, and says so.
 """
 
-import logging
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
+from ringlet._log import log
 from ringlet._text import printable
 from ringlet._training.loop.ports import Checkpoint, LoopProgress
-
-log = logging.getLogger("ringlet")
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
 """Replacements for parts of DistributedDataParallel: its opening broadcast, and its default comm hook."""
 
-import logging
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +11,12 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from ringlet._collectives.compression import Compression
 from ringlet._launch import takeover
+from ringlet._log import log
 from ringlet._training.averaging.opening_broadcast import broadcast_differences
 from ringlet.torch._backend.hosted import alias
 from ringlet.torch._backend.process_group import ProcessGroupRinglet
 from ringlet.torch._backend.untraced import untraced
 from ringlet.torch._hook import Buckets, compressing_hook
-
-log = logging.getLogger("ringlet")
 
 Original = Callable[..., Any]
 

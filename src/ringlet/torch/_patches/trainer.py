@@ -5,7 +5,6 @@ they agree on a checkpoint that all hold whole. No file travels, since an optimi
 """
 
 import json
-import logging
 import os
 import re
 from collections.abc import Callable
@@ -17,11 +16,10 @@ import torch.distributed as dist
 from transformers import TrainerCallback
 
 from ringlet._launch import takeover
+from ringlet._log import log
 from ringlet._text import printable
 from ringlet.torch._backend.process_group import ProcessGroupRinglet
 from ringlet.torch._backend.work import BackendError
-
-log = logging.getLogger("ringlet")
 
 # In a checkpoint: the id of the launch that saved it. Two runs may have left checkpoints of the same step.
 LAUNCH_FILE = "ringlet-round"

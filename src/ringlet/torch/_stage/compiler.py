@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import logging
 from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
@@ -11,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringlet._log import log
 from ringlet.torch._stage import trial
-
-log = logging.getLogger("ringlet")
 
 # The seconds that compiling one kind of layer takes, and that loading it from torch's cache takes.
 COLD_SECONDS, WARM_SECONDS = 60.0, 10.0

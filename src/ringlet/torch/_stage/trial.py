@@ -1,14 +1,12 @@
 """A fast path proves itself where it is to run, as most devices cannot be tested beforehand."""
 
-import logging
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ringlet._log import log
 from ringlet.torch._stage import devices
-
-log = logging.getLogger("ringlet")
 
 # Of the difference's norm, over the norm. 16 bits round at every operation, in an order that paths differ in.
 TOLERANCE, TOLERANCE_IN_16_BITS = 1e-4, 5e-2
