@@ -10,7 +10,7 @@ from typing import Any
 from ringlet._membership.view import MAX_MEMBERS, Terms
 from ringlet._network.addresses import PeerEntry, parse_peers
 from ringlet._network.interfaces import check_selection
-from ringlet._numbers import plain
+from ringlet._numbers import plain, real
 from ringlet._text import printable
 from ringlet._wording import setting
 
@@ -36,6 +36,8 @@ class Settings:
     primary: bool = False
     # No keyword: the machine that starts a fine-tune is the primary unless another asks to be.
     stand_in: bool = False
+    # No keyword: of a launcher, the name that the user gave, which the commands' groups take up.
+    family: str = ""
 
     @classmethod
     def resolve(cls, defaults: Mapping[str, Any] | None = None, /, **arguments: Any) -> "Settings":
@@ -60,6 +62,14 @@ class Settings:
         fork = self.on_quorum_loss == "fork"
         roles = None, self.primary, self.stand_in
         return Terms(self.elastic, self.size, least, self.min_size, fork, self.encrypt, *roles)
+
+
+def as_variables(keywords: Mapping[str, Any]) -> dict[str, str]:
+    """For a child process, whose `Settings.resolve` then takes them."""
+    return {
+        f"RINGLET_{keyword.upper()}": ",".join(value) if isinstance(value, list) else str(value)
+        for keyword, value in keywords.items()
+    }
 
 
 def _from_text(variable: str, text: str, check: object) -> object:
@@ -108,12 +118,9 @@ def _truth(label: str, value: object) -> bool:
 
 
 def seconds(label: str, value: object) -> float:
-    value = plain(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{label} must be a number of seconds, not {printable(repr(value))}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{label} must be a positive, finite number of seconds, not {value}")
-    return float(value)
+    if not 0 < (number := real(label, value)) < math.inf:
+        raise ValueError(f"{label} must be a positive, finite number of seconds, not {plain(value)}")
+    return number
 
 
 def _peers(label: str, value: Any) -> tuple[PeerEntry, ...]:

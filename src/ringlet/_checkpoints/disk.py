@@ -17,22 +17,30 @@ _ABANDONED_AFTER = 600
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the name `path` if the block ends without an exception."""
-    directory = path.parent
-    directory.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(directory)
-    partial = directory / f".ringlet-{secrets.token_hex(8)}.partial"
+def drafting(path: Path) -> Iterator[Path]:
+    """A name to write to. The file takes the name `path` if the block ends without an exception."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".ringlet-{secrets.token_hex(8)}.partial")
     try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            _sync(file.fileno())
+        yield partial
         os.replace(partial, path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-    sync_folder(directory)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """As `drafting`, for an open file, which then outlasts a power cut."""
+    for _, partial in matching(path.parent, _PARTIAL):
+        with contextlib.suppress(OSError):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER:
+                partial.unlink()
+    with drafting(path) as partial, open(partial, "xb") as file:
+        yield file
+        file.flush()
+        _sync(file.fileno())
+    sync_folder(path.parent)
 
 
 def sync_folder(directory: Path) -> None:
@@ -65,10 +73,3 @@ def _sync(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
     os.fsync(descriptor)
-
-
-def _remove_abandoned(directory: Path) -> None:
-    for _, path in matching(directory, _PARTIAL):
-        with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _ABANDONED_AFTER:
-                path.unlink()

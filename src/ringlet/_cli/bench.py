@@ -12,6 +12,7 @@ from ringlet import _collectives, _kernels
 from ringlet._cli import prediction, workload
 from ringlet._cli.local_nodes import Emit, Event, LocalNodes
 from ringlet._cli.options import Keywords, join_options, json_option, with_own_name
+from ringlet._cli.prediction import parse_count, parse_seconds
 from ringlet._dtypes import Array
 from ringlet._errors import RingletError
 from ringlet._membership.view import MAX_MEMBERS
@@ -23,22 +24,26 @@ _TRIAL_SECONDS = 0.05
 _PATIENCE_SECONDS = 5.0  # on a slow link a large size gets fewer trials
 
 
+def _sizes(text: str) -> list[int]:
+    return [workload.parse_bytes(part) for part in text.split(",") if part.strip()]
+
+
 @click.command()
 @click.option(
     "--local", type=click.IntRange(1, MAX_MEMBERS), metavar="N", help="Run N processes here, on loopback."
 )
-@click.option("--sizes", default="1K,64K,1M,25M", show_default=True, help="Bytes in each array timed.")
+@click.option("--sizes", type=_sizes, default="1K,64K,1M,25M", show_default=True, help="Bytes in each array.")
 @click.option("--dtype", type=click.Choice(list(workload.DTYPES)), default="float32", show_default=True)
-@click.option("--model-size", metavar="N", help="Predict speed-ups for N parameters, such as 3M or 1.5e9.")
-@click.option("--step-time", metavar="T", help="That model's step on one machine, such as 250ms.")
+@click.option("--model-size", type=parse_count, metavar="N", help="Predict gains for N parameters, as 3M.")
+@click.option("--step-time", type=parse_seconds, metavar="T", help="Its step on one machine, such as 250ms.")
 @join_options("name", "size", "primary", "peers", "interface", "open", "encrypt", "timeout")
 @json_option
 def bench(
     local: int | None,
-    sizes: str,
+    sizes: list[int],
     dtype: str,
-    model_size: str | None,
-    step_time: str | None,
+    model_size: int | None,
+    step_time: float | None,
     settings: Keywords,
     as_json: bool,
 ) -> None:
@@ -49,8 +54,10 @@ def bench(
     """
     if local and settings.get("size", local) != local:
         raise click.UsageError("--local N sets the size: leave out --size.")
-    byte_counts = _parse_sizes(sizes, dtype, local or 1)
-    model = _parse_model(model_size, step_time)
+    _check_sizes(sizes, dtype, local or 1)
+    if (model_size is None) != (step_time is None):
+        raise click.UsageError("--model-size and --step-time go together.")
+    model = {"parameters": model_size, "step_seconds": step_time} if model_size else None
     settings = with_own_name(settings, "bench") | {"elastic": False}
     report: Event = {}
 
@@ -69,11 +76,11 @@ def bench(
 
     if local is None:
         click.echo("Looking for the other machines...", err=True)
-        measure(settings, on_event, byte_counts, dtype, model)
+        measure(settings, on_event, sizes, dtype, model)
     else:
         with LocalNodes(settings | {"size": local}) as nodes:
             for _ in range(local):
-                nodes.start(measure, sizes=byte_counts, dtype=dtype, model=model)
+                nodes.start(measure, sizes=sizes, dtype=dtype, model=model)
             for number, event in nodes.events():
                 if number == 0:
                     on_event(event)
@@ -83,32 +90,13 @@ def bench(
         raise RingletError(f"{wrong} elements came back wrong. Please report this, with the output above.")
 
 
-def _parse_sizes(text: str, dtype: str, processes: int) -> list[int]:
-    try:
-        sizes = [workload.parse_bytes(part) for part in text.split(",") if part.strip()]
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--sizes") from None
+def _check_sizes(sizes: list[int], dtype: str, processes: int) -> None:
     if not sizes or min(sizes) < workload.DTYPES[dtype].itemsize:
         raise click.BadParameter(f"each size must hold at least one {dtype}", param_hint="--sizes")
     # Each process holds the array and one result buffer.
     if (needed := 2 * max(sizes) * processes) > psutil.virtual_memory().total:
         problem = f"this would need {workload.format_bytes(needed)} of memory, more than this machine has"
         raise click.BadParameter(problem, param_hint="--sizes")
-    return sizes
-
-
-def _parse_model(size: str | None, step_time: str | None) -> Event | None:
-    if size is None and step_time is None:
-        return None
-    if size is None or step_time is None:
-        raise click.UsageError("--model-size and --step-time go together.")
-    try:
-        return {
-            "parameters": prediction.parse_count(size),
-            "step_seconds": prediction.parse_seconds(step_time),
-        }
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
 
 
 def _heading(group: Event) -> str:

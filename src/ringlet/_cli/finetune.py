@@ -28,19 +28,13 @@ _MODULES = ("torch", "transformers", "jinja2", "matplotlib")
 _TYPES = {IntType: int, FloatType: float}
 
 
-def _memory(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
-    try:
-        size = None if text is None else parse_bytes(text)
-    except ValueError as error:
-        raise click.BadParameter(f"{error}.") from None
-    if text and text.strip().replace(".", "").isdecimal() and size is not None and size < 1 << 20:
+def _memory(text: str) -> int:
+    if (size := parse_bytes(text)) < 1 << 20 and text.strip().replace(".", "").isdecimal():
         raise click.BadParameter(f"a bare number counts bytes. Give a unit, as in {text.strip()}G.")
     return size
 
 
-memory_option = click.option(
-    "--memory", callback=_memory, metavar="SIZE", help="What this machine may use, such as 12G."
-)
+memory_option = click.option("--memory", type=_memory, metavar="SIZE", help="To use here, such as 12G.")
 device_option = click.option(
     "--device", metavar="NAME", help="Such as cpu, mps or cuda:0,cuda:2. [every GPU]"
 )

@@ -2,21 +2,19 @@
 
 import asyncio
 import json
-import os
-import re
 from typing import Any
 
 import click
 
 from ringlet._cli.options import Keywords, join_options, json_option
 from ringlet._errors import RingletError
-from ringlet._network.addresses import parse_peers
-from ringlet._network.interfaces import check_selection, local_addresses
+from ringlet._network.interfaces import local_addresses
 from ringlet._network.pairing import handshake
 from ringlet._network.pairing.client import PairingClient
 from ringlet._network.pairing.server import PairingServer
 from ringlet._network.security import cluster_key
 from ringlet._network.security.cluster_key import ClusterKey
+from ringlet._settings import Settings
 from ringlet._text import shown
 
 OFFER_SECONDS = 300.0
@@ -46,21 +44,20 @@ def pair(code: tuple[str, ...], yes: bool, settings: Keywords, as_json: bool) ->
     Run `ringlet pair` on a machine that has the key. It shows a code, good for five minutes. Then run
     `ringlet pair CODE` on the new machine. With --json, each event is one line.
     """
-    interface = settings.get("interface", re.findall(r"[^\s,]+", os.environ.get("RINGLET_INTERFACE", "")))
-    check_selection(interface)
+    given = Settings.resolve(**{"timeout": FETCH_SECONDS if code else OFFER_SECONDS} | settings)
     if code:
-        _fetch(handshake.parse_code("".join(code)), settings, interface, yes, as_json)
+        _fetch(handshake.parse_code("".join(code)), given, yes, as_json)
     elif "peers" in settings:
         raise click.UsageError("--peers belongs on the machine where the code is typed.")
     else:
-        _offer(settings.get("timeout", OFFER_SECONDS), interface, as_json)
+        _offer(given.timeout, given.interface, as_json)
 
 
 def _report(as_json: bool, text: str, **event: Any) -> None:
     click.echo(json.dumps(event) if as_json else text)
 
 
-def _offer(timeout: float, interface: list[str], as_json: bool) -> None:
+def _offer(timeout: float, interface: tuple[str, ...], as_json: bool) -> None:
     offer = PairingServer(ClusterKey.load(), tell=lambda line: click.echo(line, err=True))
 
     def show_code(port: int) -> None:
@@ -75,12 +72,11 @@ def _offer(timeout: float, interface: list[str], as_json: bool) -> None:
     _report(as_json, f"Paired: sent the cluster key to {taker}.", event="sent", peer=taker)
 
 
-def _fetch(code: str, settings: Keywords, interface: list[str], yes: bool, as_json: bool) -> None:
-    peers = parse_peers(settings.get("peers", os.environ.get("RINGLET_PEERS", "")))
+def _fetch(code: str, settings: Settings, yes: bool, as_json: bool) -> None:
     if cluster_key.stored_key_may_be_shared() and not yes:
         _confirm_replacement()
     received, giver = asyncio.run(
-        PairingClient(code, peers, interface).run(settings.get("timeout", FETCH_SECONDS))
+        PairingClient(code, settings.peers, settings.interface).run(settings.timeout)
     )
     backup = received.store()
     text = f"Paired: this machine has the cluster key of {giver}."

@@ -1,21 +1,20 @@
 """Nodes for `demo` and `bench` as child processes: on loopback only, with a throwaway key and home.
 
-A node is a function `(settings, emit, **arguments)`. Each dict that it emits reaches the parent as a line
-of JSON. It exits when its standard input closes, so it cannot outlive the parent, however that ends.
+A node is a function `(settings, emit, **arguments)`. Each dict that it emits reaches the parent through a
+pipe. It exits when that closes, so it cannot outlive the parent, however that ends.
 """
 
 import contextlib
-import importlib
 import itertools
-import json
 import logging
 import os
-import queue
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +46,8 @@ class LocalNodes(contextlib.AbstractContextManager["LocalNodes"]):
         self._environment = {name: value for name, value in os.environ.items() if name not in ignored}
         self._environment |= dict.fromkeys(_THREAD_LIMITS, "1")
         self._environment |= {"RINGLET_HOME": self._home.name, "RINGLET_KEY": ClusterKey.generate().token()}
-        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._running: dict[int, tuple[Connection, subprocess.Popen[bytes]]] = {}
         self._numbers = itertools.count()
-        self._lines: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
 
     def __exit__(self, *_: object) -> None:
         for number in list(self._running):
@@ -58,35 +56,31 @@ class LocalNodes(contextlib.AbstractContextManager["LocalNodes"]):
 
     def start(self, node: Callable[..., None], **arguments: Any) -> None:
         """The nodes are numbered from 0."""
-        number = next(self._numbers)
-        level = log.getEffectiveLevel()
-        call = json.dumps([node.__module__, node.__name__, self._settings, arguments, level])
-        # A process group of its own keeps Ctrl-C for the parent, which then ends all nodes at once.
-        process = self._running[number] = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as nodes; nodes.run_node()", call],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=self._environment,
-            process_group=0,
-        )
-        threading.Thread(target=self._read, args=(number, process), daemon=True).start()
+        ours, theirs = Pipe()
+        command = [sys.executable, "-Pc", f"import {__name__} as nodes; nodes.run_node({theirs.fileno()})"]
+        with theirs:  # A process group of its own keeps Ctrl-C for the parent, which ends all nodes at once.
+            process = subprocess.Popen(
+                command, stdout=2, pass_fds=[theirs.fileno()], env=self._environment, process_group=0
+            )
+        self._running[next(self._numbers)] = ours, process
+        ours.send((partial(node, self._settings, **arguments), log.getEffectiveLevel()))
 
     def kill(self, number: int) -> None:
-        self._running[number].kill()
+        self._running[number][1].kill()
         self._reap(number)
 
     def events(self) -> Iterator[tuple[int, Event]]:
         """Yield (node number, event) until all nodes have ended. Raises `RingletError` if one fails."""
         while self._running:
-            number, line = self._lines.get()
-            if number not in self._running:
-                continue
-            if not line:
+            ready = wait([pipe for pipe, _ in self._running.values()])
+            number = next(number for number, (pipe, _) in self._running.items() if pipe in ready)
+            try:
+                event = self._running[number][0].recv()
+            except (EOFError, OSError):
                 if code := self._reap(number):
                     how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-                    raise RingletError(f"Local node {number} {how}.")
+                    raise RingletError(f"Local node {number} {how}.") from None
                 continue
-            event = json.loads(line)
             if "error" in event:
                 raise RingletError(f"Local node {number}: {event['error']}")
             if "log" in event:
@@ -95,36 +89,24 @@ class LocalNodes(contextlib.AbstractContextManager["LocalNodes"]):
                 yield number, event
 
     def _reap(self, number: int) -> int:
-        code = self._running[number].wait()
-        process = self._running.pop(number)
-        assert process.stdin is not None
-        process.stdin.close()
-        return code
-
-    def _read(self, number: int, process: subprocess.Popen[bytes]) -> None:
-        assert process.stdout is not None
-        with process.stdout as lines:
-            for line in lines:
-                if line.endswith(b"\n"):
-                    self._lines.put((number, line))
-        self._lines.put((number, b""))
+        pipe, process = self._running[number]
+        with pipe:  # Only now, as a node takes a closed pipe for the parent's end.
+            process.wait()
+        del self._running[number]
+        return process.returncode
 
 
-def run_node() -> None:
+def run_node(descriptor: int) -> None:
     """The main function of a child."""
-    module, name, settings, arguments, level = json.loads(sys.argv[1])
-    channel = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # a stray print must not be taken for an event
+    parent, sending = Connection(descriptor), threading.RLock()
+    node, level = parent.recv()
 
     def emit(event: Event) -> None:
-        try:
-            channel.write(json.dumps(event).encode() + b"\n")
-            channel.flush()
-        except BrokenPipeError:
-            os._exit(1)
+        with sending, contextlib.suppress(ConnectionError):
+            parent.send(event)
 
     def follow_parent() -> None:
-        os.read(0, 1)
+        parent.poll(None)
         os._exit(1)
 
     class Forwarder(logging.Handler):
@@ -135,7 +117,7 @@ def run_node() -> None:
     log.addHandler(Forwarder())
     log.setLevel(level)
     try:
-        getattr(importlib.import_module(module), name)(settings, emit, **arguments)
+        node(emit)
     except (RingletError, ValueError) as error:
         emit({"error": str(error)})
         sys.exit(1)

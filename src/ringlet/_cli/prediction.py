@@ -9,6 +9,7 @@ import math
 import re
 import time
 
+import click
 import numpy as np
 
 import ringlet
@@ -42,13 +43,13 @@ _TIMES = {"": 1, "s": 1, "sec": 1, "ms": 1e-3, "us": 1e-6, "min": 60}
 def parse_count(text: str) -> int:
     """Read a number of parameters, such as `3M`, `7B`, `1.5e9` or `124_000_000`."""
     if not 1 <= (count := _parse(text, _COUNTS)) <= 1e14:
-        raise ValueError(f"{text[:40]!r} is not a number of parameters such as 3M, 7B or 1.5e9")
+        raise click.BadParameter(f"{text[:40]!r} is not a number of parameters such as 3M, 7B or 1.5e9")
     return round(count)
 
 
 def parse_seconds(text: str) -> float:
     if not 0 < (seconds := _parse(text, _TIMES)) < 1e6:
-        raise ValueError(f"{text[:40]!r} is not a time such as 250ms, 1.5s or 2")
+        raise click.BadParameter(f"{text[:40]!r} is not a time such as 250ms, 1.5s or 2")
     return seconds
 
 

@@ -1,6 +1,5 @@
 """`ringlet run`."""
 
-import contextlib
 import os
 import shutil
 import sys
@@ -13,6 +12,7 @@ from ringlet._cli.options import Keywords, join_options
 from ringlet._collectives.signatures import METHODS
 from ringlet._launch.launcher import CANNOT_EXECUTE, NOT_FOUND, Launcher, RunOptions
 from ringlet._launch.states import MAX_PROCESSES
+from ringlet._log import log
 from ringlet._text import printable
 
 RESTARTS = 3
@@ -85,12 +85,7 @@ def run(
         max_restarts = RESTARTS if restart else 0
     options = RunOptions(command, settings, processes, max_restarts, grace, bool(backend), compression)
     with awake():
-        sys.exit(Launcher(options, _say).run())
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # If the terminal has hung up, the commands must still be stopped.
-        click.echo(f"ringlet: {text}", err=True)
+        sys.exit(Launcher(options).run())
 
 
 def _check_executable(program: str) -> None:
@@ -99,5 +94,5 @@ def _check_executable(program: str) -> None:
         return
     exists = os.sep in program and os.path.exists(program)
     hint = f". Try: ringlet run -- python {printable(program)}" if program.endswith(".py") else ""
-    _say(f"{printable(program)}: {'not executable' if exists else 'command not found'}{hint}")
+    log.error("%s: %s%s", printable(program), "not executable" if exists else "command not found", hint)
     sys.exit(CANNOT_EXECUTE if exists else NOT_FOUND)

@@ -11,7 +11,7 @@ from functools import partial
 
 from ringlet._cli.options import Keywords
 from ringlet._network.security.cluster_key import ClusterKey
-from ringlet._settings import Settings
+from ringlet._settings import Settings, as_variables
 
 
 @contextlib.contextmanager
@@ -21,10 +21,7 @@ def workers(devices: Sequence[str], memory: int | None, settings: Keywords) -> I
         settings = settings | {"size": size + len(devices)}
         if size == 1:
             settings["interface"], os.environ["RINGLET_KEY"] = ["127.0.0.1"], ClusterKey.generate().token()
-    variables = os.environ | {
-        f"RINGLET_{keyword.upper()}": ",".join(value) if isinstance(value, list) else str(value)
-        for keyword, value in (settings | {"size": "", "primary": False, "timeout": 1e6}).items()
-    }
+    variables = os.environ | as_variables(settings | {"size": "", "primary": False, "timeout": 1e6})
     code = "from ringlet._cli import main, workers; workers.follow(); main()"
     command = [sys.executable, "-Pc", code, "finetune", "--join", *[f"--memory={memory}"] * bool(memory)]
     start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=variables)

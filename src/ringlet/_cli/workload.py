@@ -2,6 +2,7 @@
 
 import re
 
+import click
 import numpy as np
 
 from ringlet._dtypes import BFLOAT16, Array
@@ -20,7 +21,7 @@ _PERIOD = 65_521  # a prime, so that a chunk or segment in the wrong place gives
 def parse_bytes(text: str) -> int:
     """Read a size such as `512`, `64K`, `25MiB` or `1.5G`. The units are powers of 1024."""
     if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMG])I?)?B?", text.strip().upper())):
-        raise ValueError(f"{text!r} is not a size such as 512, 64K, 25M or 1G")
+        raise click.BadParameter(f"{text!r} is not a size such as 512, 64K, 25M or 1G")
     return int(float(match[1]) * _UNITS[match[2] or ""])
 
 

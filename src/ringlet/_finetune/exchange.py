@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 
 from ringlet._errors import RingletError
 from ringlet._finetune.job import MAX_BYTES, Description, Job
@@ -117,10 +116,6 @@ class Exchange:
             raise RingletError(
                 f"The job of {self.node.name(peer)} is over the limit of {MAX_BYTES >> 30} GiB."
             )
-        parts = {}
         with Spool() as spool:
             self.download(peer).fetch(entries, spool)
-            for entry in entries:
-                spool.read_into(entry, (buffer := np.empty(entry.nbytes, np.uint8)).data)
-                parts[entry.name] = buffer.tobytes()
-        return parts
+            return {entry.name: spool.read(entry) for entry in entries}

@@ -6,7 +6,7 @@ import shlex
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.training import Training
 from ringlet._finetune.weights import JobWeights, open_store
 from ringlet._group.engine import Engine
+from ringlet._launch.commands import handling
 from ringlet._log import log
 from ringlet._membership.view import Terms
 from ringlet._models import files
@@ -51,21 +52,12 @@ class Interrupts:
         self._starter, self._thrown = starter, list[KeyboardInterrupt]()
         self.brake: Brake | None = None
 
-    @contextlib.contextmanager
-    def handling(self) -> Iterator[None]:
-        previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
     def throw(self, reason: KeyboardInterrupt | None = None) -> None:
         """From another thread: raise `reason` on the main one, whatever that is doing."""
         self._thrown.append(reason or Stopped())
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
-    def _handle(self, number: int, frame: object) -> None:
+    def handle(self, number: int) -> None:
         if self._thrown:
             raise self._thrown.pop()
         wish = Wish.STOP if self._starter and number == signal.SIGINT else Wish.LEAVE
@@ -93,7 +85,7 @@ class Member:
         devices.choose(self.resources.device)  # A wrong one is refused before others count on this machine.
         leave_out_program()  # The machines' options differ, and they compare their jobs instead.
         try:
-            with self._interrupts.handling():
+            with handling([signal.SIGINT, signal.SIGTERM], self._interrupts.handle):
                 while not self._see_a_job_through():
                     self._interrupts.brake = None
         except Stopped:

@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -103,6 +103,15 @@ class Commands:
         assert self._guard.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._guard.stdin.write(" ".join(f"-{group}" for group in groups).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def handling(numbers: Iterable[int], handle: Callable[[int], object]) -> Iterator[None]:
+    """Meanwhile these signals go to `handle`. For a command's main thread."""
+    with contextlib.ExitStack() as restore:
+        for number in numbers:
+            restore.callback(signal.signal, number, signal.signal(number, lambda number, _: handle(number)))
+        yield
 
 
 def _signal_group(group: int, number: int) -> bool:

@@ -5,14 +5,14 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ringlet._errors import PeerLost, RingletError
 from ringlet._launch import obstacles, variables
 from ringlet._launch.accelerator import is_accelerated
-from ringlet._launch.commands import Commands
+from ringlet._launch.commands import Commands, handling
 from ringlet._launch.rendezvous import Rendezvous, launcher_settings
 from ringlet._launch.states import LaunchResult
 from ringlet._launch.takeover import FalseStore, Takeover
@@ -75,8 +75,8 @@ class _Stop(Exception):
 class Launcher:
     """Runs a job's launches on this machine. It takes over the signals, so it needs the main thread."""
 
-    def __init__(self, options: RunOptions, say: Callable[[str], None]) -> None:
-        self._options, self._say = options, say
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
         self._settings = launcher_settings(options.keywords, "ringlet-run")
         self._signals: deque[int] = deque()
         # The first signal that told this launcher to stop.
@@ -87,7 +87,8 @@ class Launcher:
     def run(self) -> int:
         """Returns the job's exit status. Raises `RingletError` if no launch can begin."""
         size, accelerated = self._settings.size, is_accelerated()
-        with self._catching_signals():
+        caught = [number for number in STOPPING + PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
+        with handling(caught, self._signals.append):  # One that is ignored, as under nohup, stays so.
             self._rendezvous = Rendezvous(
                 self._settings, size or 2, size or MAX_MEMBERS, backend=self._options.backend
             )
@@ -98,7 +99,7 @@ class Launcher:
                     if over or self._restarts == self._options.max_restarts:
                         return result.status
                     self._restarts += 1
-                    self._say(f"restart {self._restarts} of {self._options.max_restarts}")
+                    log.warning("restart %d of %d", self._restarts, self._options.max_restarts)
             except _Stop as stop:
                 return stop.status
             finally:
@@ -108,12 +109,12 @@ class Launcher:
         try:
             world = self._rendezvous.meet(self._options.processes, accelerated, self._check_while_meeting)
         except PeerLost as error:
-            self._say(f"the commands were not started: {error}")
+            log.warning("the commands were not started: %s", error)
             return LaunchResult(1)
         names = ", ".join(machine.name for machine in world.machines[:8])
         names += ", ..." * (len(world.machines) > 8)
         links = "ringlet's links" if self._options.takeover else world.interface
-        self._say(f"machine {world.rank} of {len(world.machines)}, on {links}: {names}")
+        log.warning("machine %d of %d, on %s: %s", world.rank, len(world.machines), links, names)
         with contextlib.closing(Commands()) as commands, contextlib.ExitStack() as held:
             if not self._options.takeover:
                 obstacles.warn(world)
@@ -126,7 +127,7 @@ class Launcher:
             result = self._start(commands, world) or self._supervise(commands, world)
             self._rendezvous.report(result)
             if result.status:
-                self._say(printable(result.reason, 1000))
+                log.warning("%s", printable(result.reason, 1000))
             self._stop(commands)
             if self._stopped_by:
                 while None in (codes := commands.codes()):
@@ -212,7 +213,7 @@ class Launcher:
                 commands.signal_all(signal.SIGTERM)
                 swept = True
             if (self._stopped_by and self._take_signals(commands)) or time.monotonic() > deadline:
-                self._say("killing what has not stopped")
+                log.warning("killing what has not stopped")
                 commands.signal_all(signal.SIGKILL)
                 return
             if not self._stopped_by:
@@ -225,7 +226,7 @@ class Launcher:
         while True:
             results = self._rendezvous.results(world)
             if failure := _first_failure(results):
-                self._say(printable(failure.reason, 1000))
+                log.warning("%s", printable(failure.reason, 1000))
                 return failure
             running = [m.name for m in world.machines if results.get(m.member, True) is None]
             if not running:
@@ -234,14 +235,14 @@ class Launcher:
                 return LaunchResult(SIGNALLED + number)
             if time.monotonic() > report_at:
                 report_at += REPORT_EVERY
-                self._say(f"done here; waiting for {', '.join(running)}")
+                log.warning("done here; waiting for %s", ", ".join(running))
             time.sleep(POLL)
 
     def _check_while_meeting(self) -> None:
         if number := self._take_signals(None):
             raise _Stop(SIGNALLED + number)
         if last := self._rendezvous.final_result():
-            self._say(printable(last.reason, 1000))
+            log.warning("%s", printable(last.reason, 1000))
             raise _Stop(last.status)
 
     def _take_signals(self, commands: Commands | None) -> int:
@@ -260,15 +261,6 @@ class Launcher:
                 self._stopped_by = self._stopped_by or number
                 return number
         return 0
-
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        with contextlib.ExitStack() as restore:
-            for number in STOPPING + PASSED_ON:
-                if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-                    previous = signal.signal(number, lambda number, _: self._signals.append(number))
-                    restore.callback(signal.signal, number, previous)
-            yield
 
 
 def _first_failure(results: Mapping[str, LaunchResult | None]) -> LaunchResult | None:

@@ -28,19 +28,12 @@ STALL_TIMEOUT = 30.0
 Check = Callable[[], None]
 
 
-@dataclasses.dataclass(frozen=True)
-class LauncherSettings(Settings):
-    # The name that the user gave, which the commands' groups take up.
-    family: str = ""
-
-
-def launcher_settings(keywords: dict[str, Any], prefix: str, suffix: str = "") -> LauncherSettings:
+def launcher_settings(keywords: dict[str, Any], prefix: str, suffix: str = "") -> Settings:
     """The settings of `join`, with a group name that the commands' own groups never have."""
     if "stall_timeout" not in keywords and not os.environ.get("RINGLET_STALL_TIMEOUT", "").strip():
         keywords = keywords | {"stall_timeout": STALL_TIMEOUT}
     settings = Settings.resolve(**keywords)
-    names: dict[str, Any] = {"name": f"{prefix}.{settings.name}{suffix}", "family": settings.name}
-    return LauncherSettings(**vars(settings) | names)
+    return dataclasses.replace(settings, name=f"{prefix}.{settings.name}{suffix}", family=settings.name)
 
 
 class _AlreadyRunning(Exception):
@@ -56,7 +49,7 @@ class Rendezvous:
     """
 
     def __init__(
-        self, settings: LauncherSettings, least: int, most: int, *, exclusive: bool = False, backend: str = ""
+        self, settings: Settings, least: int, most: int, *, exclusive: bool = False, backend: str = ""
     ) -> None:
         self._terms = Terms(size=most if least == most else None, least=least, primary=settings.primary)
         self._most, self._exclusive, self._backend = min(most, MAX_MEMBERS), exclusive, backend

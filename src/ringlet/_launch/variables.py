@@ -10,6 +10,7 @@ from ringlet._launch.world import World
 from ringlet._membership.view import MAX_MEMBERS
 from ringlet._network.addresses import Endpoint
 from ringlet._network.profile import NodeProfile
+from ringlet._settings import as_variables
 
 Variables = dict[str, str]
 
@@ -56,7 +57,7 @@ def for_process_count(world: World) -> Variables:
 
 def for_ringlet(world: World, keywords: Mapping[str, Any], peers: list[str]) -> Variables:
     """Lets a command that calls `ringlet.join` meet all the others, with the options of the launcher."""
-    variables = {f"RINGLET_{keyword.upper()}": _spelled(value) for keyword, value in keywords.items()}
+    variables = as_variables(keywords)
     if world.world_size <= MAX_MEMBERS:
         variables["RINGLET_SIZE"] = str(world.world_size)
     if peers:
@@ -120,9 +121,3 @@ def mlx_hostfile(world: World, false_store: int | None = None) -> str:
             for port in machine.resources.ports[1:]
         ]
     )
-
-
-def _spelled(value: object) -> str:
-    if isinstance(value, list):
-        return ",".join(value)
-    return str(int(value) if isinstance(value, bool) else value)

@@ -1,8 +1,8 @@
 """A model's files, whole or in part, from the Hugging Face hub or from its cache on this machine."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from ringlet._log import log
 from ringlet._models.files import CONFIG
+from ringlet._network.tasks import in_thread
 from ringlet._wire import Packed
 
 REPOSITORY = r"^(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}\Z"
@@ -72,10 +73,8 @@ def find(repository: str, revision: str | None) -> tuple[Path, str]:
 
     def look() -> object:
         # The client's own attempts take minutes to give up, and its timeout leaves out looking up the host.
-        pool = ThreadPoolExecutor(1, "ringlet-hub")
-        answer = pool.submit(huggingface_hub.get_hf_file_metadata, url, timeout=patience)
-        pool.shutdown(wait=False)
-        return answer.result(patience)
+        ask = functools.partial(huggingface_hub.get_hf_file_metadata, url, timeout=patience)
+        return in_thread(ask, "ringlet-hub").result(patience)
 
     try:
         if not _ask(look, tries):

@@ -63,6 +63,10 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
             with self._at(self._slots[entry.digest].start) as file:
                 file.readinto(buffer)  # type: ignore[attr-defined]
 
+    def read(self, entry: Entry) -> bytes:
+        self.read_into(entry, buffer := memoryview(bytearray(entry.nbytes)))
+        return bytes(buffer)
+
     @contextlib.contextmanager
     def _at(self, offset: int) -> Iterator[IO[bytes]]:
         """To a caller an `OSError` is the donor's fault, so this disk's own become another error."""

@@ -5,10 +5,10 @@ file holds the token on one line, so either can be made from the other by copyin
 """
 
 import base64
-import codecs
 import contextlib
 import hashlib
 import itertools
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -85,8 +85,8 @@ class ClusterKey:
         content = read_or_create(path, fresh)
         if content == fresh:
             write_private(_unshared_path(), _fingerprint(content), replace=True)
-        try:
-            return cls._from_file(content)
+        try:  # PowerShell's `>` writes UTF-16.
+            return cls.from_token(content.decode(json.detect_encoding(content), "replace"))
         except ValueError as error:
             raise RingletError(
                 f"{shown(path)} is damaged, and was left as it is: {error} Put that token in the file, or "
@@ -136,9 +136,3 @@ class ClusterKey:
 
     def _file_content(self) -> bytes:
         return f"{self.token()}\n".encode()
-
-    @classmethod
-    def _from_file(cls, content: bytes) -> Self:
-        # PowerShell's `>` writes UTF-16.
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return cls.from_token(content.decode("utf-16" if wide else "utf-8", "replace"))

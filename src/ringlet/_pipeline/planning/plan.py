@@ -69,6 +69,8 @@ class Plan(Packed, frozen=True):
     tokens: Count = 0
     #: Seconds between two saves of this machine's layers. 0 if it has no checkpoint folder.
     saves_every: Count = 0
+    #: The part of `seconds` in which the busiest member computes.
+    computing_seconds: float = 0.0
 
     @property
     def working(self) -> tuple[Assignment, ...]:

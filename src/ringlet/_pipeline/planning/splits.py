@@ -40,13 +40,15 @@ class Splits:
     def data_parallel(self, members: Collection[str]) -> Plan:
         machines = [machine for machine in self._machines if machine.member in members]
         stages = [self._stage([machine], 0, 0, self._end) for machine in machines]
-        return self._plan("data", machines, stages, self._data_seconds(machines))
+        return self._plan("data", machines, stages, *self._data_seconds(machines))
 
     def pipelines(self) -> Iterator[Plan]:
         """The fastest that fits, for each order of the machines that has one."""
         for order in self._orders():
             if cuts := self._fastest_cuts(order):
-                yield self._plan("pipeline", order, self._stages(order, cuts), self._seconds(order, cuts))
+                stages = self._stages(order, cuts)
+                computing = self._work.micro_batches * max(stage.seconds for stage in stages)
+                yield self._plan("pipeline", order, stages, self._seconds(order, cuts), computing)
 
     def shortages(self) -> Iterator[list[Assignment]]:
         """For each order of the machines, the stages that lack memory where the least is lacking."""
@@ -60,19 +62,24 @@ class Splits:
         machines = {machine.member: machine for machine in self._machines}
         order = [machines[stage.member] for stage in plan.working]
         if plan.split == "data" or len(order) == 1:
-            return self._data_seconds(order, [stage.seconds for stage in plan.working])
+            return self._data_seconds(order, [stage.seconds for stage in plan.working])[0]
         return self._seconds(order, [stage.start for stage in plan.working] + [self._end])
 
     def slowest_link(self) -> float:
         return min((self._speed(*pair) for pair in permutations(self._machines, 2)), default=math.inf)
 
-    def _plan(self, split: str, used: Sequence[Machine], stages: list[Assignment], seconds: float) -> Plan:
+    def _plan(
+        self, split: str, used: Sequence[Machine], stages: list[Assignment], seconds: float, computing: float
+    ) -> Plan:
         spares = [self._stage([machine], 0, 0, 0) for machine in self._machines if machine not in used]
         tokens = self._work.tokens.count if self._work.tokens and seconds else 0
-        return Plan(split, "", (*stages, *spares), seconds, self._work.micro_batches, self.capacity, tokens)
+        sizes = self._work.micro_batches, self.capacity, tokens
+        return Plan(split, "", (*stages, *spares), seconds, *sizes, computing_seconds=computing)
 
-    def _data_seconds(self, machines: Sequence[Machine], believed: Sequence[float] = ()) -> float:
-        """`believed` are the seconds that the micro-batches are dealt by, if those are not the true ones."""
+    def _data_seconds(
+        self, machines: Sequence[Machine], believed: Sequence[float] = ()
+    ) -> tuple[float, float]:
+        """Of a step, and of its computing. Micro-batches are dealt by the `believed` seconds, if given."""
         seconds = [self._at([machine], 0).seconds[0, -1] for machine in machines]
         pieces = self._work.tokens.examples if self._work.tokens else self._work.micro_batches
         takers, size = estimate.deal([1] * pieces, believed or seconds), self._work.micro_batches / pieces
@@ -86,7 +93,7 @@ class Splits:
         summing = max(summing - estimate.BESIDE_GRADIENTS * min(computing, *seconds), summing / 16)
         if self._work.compression == "auto":
             summing = min(summing, ROUNDS_COST * computing)
-        return float(computing + summing)
+        return float(computing + summing), float(computing)
 
     def _orders(self) -> Iterator[Sequence[Machine]]:
         most = min(len(self._machines), self._end - self._work.tied)

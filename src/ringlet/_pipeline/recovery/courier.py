@@ -72,19 +72,14 @@ class Courier:
                 with Spool() as spool:
                     download.fetch([entry for blocks in batch.values() for entry in blocks], spool)
                     for unit, blocks in batch.items():
-                        self._keep(self._snapshots.path(version, unit), blocks, spool)
+                        path = self._snapshots.path(version, unit)
+                        with self._snapshots.creating(path) as temporary, temporary.open("wb") as file:
+                            file.writelines(map(spool.read, blocks))
                         lacking.remove(unit)
                         sources[unit] = member
         if lacking:
             raise ConnectionError(f"no member has unit {min(lacking)} of step {version.step}")
         return sources
-
-    def _keep(self, path: Path, blocks: list[Entry], spool: Spool) -> None:
-        buffer = memoryview(bytearray(max(entry.nbytes for entry in blocks)))
-        with self._snapshots.creating(path) as temporary, temporary.open("wb") as file:
-            for entry in blocks:
-                spool.read_into(entry, buffer[: entry.nbytes])
-                file.write(buffer[: entry.nbytes])
 
 
 def _key_of(version: Version) -> str:

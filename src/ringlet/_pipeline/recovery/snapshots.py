@@ -10,7 +10,6 @@ import contextlib
 import fcntl
 import os
 import re
-import secrets
 import shutil
 import tempfile
 import weakref
@@ -119,14 +118,8 @@ class Snapshots:
     @contextlib.contextmanager
     def creating(self, file: Path) -> Iterator[Path]:
         """Gives a name to write to. The file appears whole or not at all."""
-        temporary = file.with_name(f".{secrets.token_hex(4)}.part")
-        with self._disk(self._root):
-            try:
-                file.parent.mkdir(exist_ok=True)
-                yield temporary
-                temporary.replace(file)
-            finally:
-                temporary.unlink(missing_ok=True)
+        with self._disk(self._root), disk.drafting(file) as temporary:
+            yield temporary
 
     def sync(self, version: Version) -> None:
         """Make a version outlast a power cut, before an older one is removed for it."""

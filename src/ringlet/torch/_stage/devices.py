@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import torch
 
+from ringlet._checkpoints import spare_memory
 from ringlet._wording import setting
 from ringlet.torch._stage.units import bytes_of
 
@@ -27,7 +28,6 @@ HEADROOM = 0.9
 _NEARLY = 0.9
 # How the allocators of the CPU, CUDA, MPS, cuBLAS, cuDNN and C++ fail. All of them raise `RuntimeError`.
 _NO_MEMORY = re.compile("t allocate memory|out of memory|Invalid buffer size|ALLOC_FAILED|bad_alloc")
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def every(given: str | None) -> list[str]:
@@ -162,13 +162,11 @@ def usable(device: torch.device) -> int:
 
 
 def free_on_host() -> int:
-    free: int = psutil.virtual_memory().available
+    free = spare_memory.available()
     if psutil.MACOS:  # It also gives up its active cache of files, which psutil counts as taken.
         text = subprocess.run(["/usr/bin/vm_stat"], capture_output=True, text=True, check=False).stdout
         pages = re.findall(r"^(?:Pages free|Pages purgeable|File-backed pages): +(\d+)", text, re.MULTILINE)
         free = max(free, sum(map(int, pages)) * mmap.PAGESIZE)
-    with contextlib.suppress(OSError, ValueError):  # A container without a limit has "max" here.
-        free = min(free, int(_CGROUP_LIMIT.read_text()) - psutil.Process().memory_info().rss)
     return free
 
 

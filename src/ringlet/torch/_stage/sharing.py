@@ -118,7 +118,7 @@ class Sharing:
     def _decide(self, attempt: Attempt, plan: Plan) -> Rung:
         if self._afresh:
             self.chooser.forget_steps()
-            self.note_step(plan, self._expected_seconds(plan))
+            self.note_step(plan, plan.computing_seconds)
         self.chooser.ask()
         self.chooser.notes()
         attempt.check_contributors()
@@ -142,13 +142,6 @@ class Sharing:
         count = self._work.tokens.count if self._work.tokens else self._work.micro_batches
         values = count * sent * 8 // self._work.bits
         return ACTIVATIONS, Traffic((values,), self._work.bits, min(members, 2))
-
-    def _expected_seconds(self, plan: Plan) -> float:
-        seconds, count = [stage.seconds for stage in plan.working], plan.micro_batches
-        if plan.split != "data":
-            return count * max(seconds)
-        takers = estimate.deal([1] * count, seconds)
-        return max(takers.count(place) * each for place, each in enumerate(seconds))
 
     def _trained_shapes(self) -> list[Tensor]:
         return [slot.meta for slot in self._model.slots.values() if slot.trained]
