@@ -8,10 +8,11 @@ DataLoader's worker or another process that merely inherits a launcher's variabl
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from collections.abc import Callable, Mapping
+from importlib.machinery import PathFinder
 from typing import Any
+
+from wrapt import register_post_import_hook
 
 _C10D = "torch.distributed.distributed_c10d"
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
@@ -57,7 +58,9 @@ _applied: set[str] = set()
 
 def apply(table: Mapping[str, str]) -> None:
     """Patch what is imported now, and the rest when it is. Call it again for a module that was under way."""
-    _waiting.update({target: table[target] for target in table.keys() - _applied})
+    for target in table.keys() - _applied - _waiting.keys():
+        _waiting[target] = table[target]
+        register_post_import_hook(lambda module: apply({}), target.partition(":")[0])
     for target in list(_waiting):
         module, _, path = target.partition(":")
         *owners, name = path.split(".")
@@ -67,8 +70,6 @@ def apply(table: Mapping[str, str]) -> None:
         if original := getattr(owner, name, None):
             setattr(owner, name, _diverted(original, _waiting.pop(target)))
             _applied.add(target)
-    if _waiting and _AfterImport not in sys.meta_path:
-        sys.meta_path.insert(0, _AfterImport)
 
 
 def check() -> None:
@@ -101,25 +102,3 @@ def _diverted(original: Callable[..., Any], replacement: str) -> Callable[..., A
         return getattr(importlib.import_module(module), name)(original, *arguments, **keywords)
 
     return diverted
-
-
-class _AfterImport:
-    """A finder that leaves the finding to the others, and patches a module once it has been run."""
-
-    @classmethod
-    def find_spec(
-        cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if not any(waiting.startswith(f"{name}:") for waiting in list(_waiting)):
-            return None
-        later = sys.meta_path[sys.meta_path.index(cls) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                apply({})
-
-            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
-        return spec

@@ -120,7 +120,9 @@ def new_loop(
     return loop_on_store(group, wrapped, checkpoints, schedule)
 
 
-def loop_on_store(group: Group, state: State, store: Store | None, schedule: LoopSchedule) -> Loop:
+def loop_on_store(
+    group: Group, state: State, store: Store | Checkpoints | None, schedule: LoopSchedule
+) -> Loop:
     loop = Loop(group._peers, LiveReplica(dispatcher_of(group).engine, state, store), schedule)
     group._saving, group._saving_thread = loop if store else None, threading.current_thread()
     return loop

@@ -1,21 +1,17 @@
 """`--dry-run`: the examples as they would be trained, and the plan for this machine alone."""
 
-import contextlib
 import itertools
 
 import numpy as np
 import tokenizers
 
-from ringlet._api import Group
+from ringlet._api import form_group
 from ringlet._finetune.batches import Batches
 from ringlet._finetune.data import Source
 from ringlet._finetune.data.examples import IGNORED
 from ringlet._finetune.preparation import prepare
 from ringlet._finetune.reporter import Reporter
-from ringlet._group.engine import Engine
 from ringlet._models import files
-from ringlet._node.formation import form
-from ringlet._node.node import NodeOptions
 from ringlet._pipeline.planning.planner import DoesNotFit
 from ringlet._recipe import Request, Resources
 from ringlet._settings import Settings
@@ -40,13 +36,11 @@ def dry_run(asked: Request, source: Source, resources: Resources, reporter: Repo
 
     recipe, batches = job.description.recipe, Batches(job)
     feed = Feed(batches, batches.validation, recipe.lr, batches.largest)
-    with contextlib.closing(Engine(alone, NodeOptions(offline=True))) as engine:
-        form(engine.node, alone.terms(), alone.timeout)
-        try:
-            with Group(engine) as group:
-                (weights := listed_only(origin)).adapter = job.adapter
-                RecipePipeline(group, weights, feed, recipe, resources, Listener(reporter.plan)).close()
-        except DoesNotFit as shortage:
-            reporter.dry_run(str(shortage))
-        else:
-            reporter.dry_run(None)
+    try:
+        with form_group(alone, alone.terms()) as group:
+            (weights := listed_only(origin)).adapter = job.adapter
+            RecipePipeline(group, weights, feed, recipe, resources, Listener(reporter.plan)).close()
+    except DoesNotFit as shortage:
+        reporter.dry_run(str(shortage))
+    else:
+        reporter.dry_run(None)

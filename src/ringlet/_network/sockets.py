@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
+from ringlet._log import log
 from ringlet._network import platform
 from ringlet._network.tasks import Tasks
 
@@ -66,11 +67,18 @@ def new_socket(family: int, kind: int = socket.SOCK_STREAM, fileno: int | None =
 
 async def accept(listener: socket.socket) -> tuple[socket.socket, Any]:
     """The next connection, tracked and non-blocking. Cancel this before closing `listener`."""
+    reported = None
     while True:
         await _readable(listener)
-        with contextlib.suppress(BlockingIOError, ConnectionAbortedError), no_fork:
-            plain, address = listener.accept()
-            return new_socket(listener.family, fileno=plain.detach()), address
+        try:
+            with contextlib.suppress(BlockingIOError, ConnectionAbortedError), no_fork:
+                plain, address = listener.accept()
+                return new_socket(listener.family, fileno=plain.detach()), address
+        except OSError as error:  # out of descriptors, for now
+            if error.errno != reported:
+                reported, advice = error.errno, platform.descriptor_advice(str(error))
+                log.warning("cannot accept a connection: %s. %s", error.strerror, advice)
+            await asyncio.sleep(1)
 
 
 async def serve(listener: socket.socket, tasks: Tasks, answer: Answer, most: int) -> None:
@@ -81,11 +89,7 @@ async def serve(listener: socket.socket, tasks: Tasks, answer: Answer, most: int
     callers: dict[asyncio.Task[None], socket.socket] = {}
     with listener:
         while True:
-            try:
-                sock, address = await accept(listener)
-            except OSError:  # out of descriptors, for now
-                await asyncio.sleep(1)
-                continue
+            sock, address = await accept(listener)
             if len(callers) >= most:
                 next(iter(callers)).cancel()
             callers[task := tasks.start(answer(sock, address[0]))] = sock

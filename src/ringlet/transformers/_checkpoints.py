@@ -16,6 +16,7 @@ from ringlet._errors import MismatchError
 from ringlet._log import log
 from ringlet._state.state import State
 from ringlet._text import listed, shown
+from ringlet._training.loop.replica import Store
 from ringlet.transformers._folder import BASE, PROGRESS, TRAINER_STATE, VERSION, Folder, base_of, numbered
 from ringlet.transformers._gather import own_id
 from ringlet.transformers._state import MODEL, OPTIMIZER, Counters
@@ -24,7 +25,7 @@ from ringlet.transformers._state import MODEL, OPTIMIZER, Counters
 _MARKER = "_ringlet-"
 
 
-class Checkpoints:
+class Checkpoints(Store):
     """Owns the Trainer's output folder during a run. For the training thread only."""
 
     def __init__(
@@ -74,7 +75,7 @@ class Checkpoints:
                 *(step, shown(folder)),
             )
 
-    # What follows is the loop's `Store`.
+    # As a `Store`. Trainer's callbacks decide when to save, and the state has no `Local` value.
 
     def newest(self) -> Folder | None:
         return self._resumed
@@ -119,15 +120,6 @@ class Checkpoints:
     def close(self) -> None:
         self._marked = False
         self._savepoints.release()
-
-    def save(self, state: State, label: Label, **_: object) -> None:
-        """Trainer's callbacks decide when to save."""
-
-    def load_local(self, state: State, step: int, owner: str, **_: object) -> None:
-        """The state has no `Local` value."""
-
-    def wait(self) -> None:
-        """Nothing is written in the background."""
 
     def _undo_update(self) -> bool:
         kept, obstacle = self._savepoints.last_whole(self._state)

@@ -12,7 +12,7 @@ from zeroconf import DNSOutgoing, DNSQuestion, ServiceInfo
 
 from ringlet._log import log
 from ringlet._network import platform
-from ringlet._network.discovery.cache import MAX_ADDRESSES, MAX_TEXT, Announcement, ServiceCache
+from ringlet._network.discovery.cache import MAX_ADDRESSES, Announcement, ServiceCache
 from ringlet._network.discovery.responder import MDNS_PORT, Responder
 from ringlet._network.interfaces import LocalAddress, advertised, local_addresses
 
@@ -40,11 +40,6 @@ class Mdns:
         on_goodbye: Callable[[str], None],
         service: str = "_ringlet._tcp.local.",
     ) -> None:
-        if not 0 < len(instance.encode()) < 64 or "." in instance or not instance.isprintable():
-            raise ValueError(f"an mDNS instance name has 1 to 63 bytes and no dot, unlike {instance!r}")
-        sizes = [len(f"{key}={value}".encode()) for key, value in properties.items()]
-        if max(sizes, default=0) > 255 or sum(sizes) + len(sizes) > MAX_TEXT:
-            raise ValueError(f"mDNS properties are limited to 255 bytes each and {MAX_TEXT} in all")
         self.heard_others = False
         self._instance, self._port, self._properties = instance, port, dict(properties)
         self._on_announcement, self._on_goodbye = on_announcement, on_goodbye

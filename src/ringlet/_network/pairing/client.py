@@ -16,6 +16,7 @@ from ringlet._network.interfaces import dialable, local_addresses
 from ringlet._network.pairing import handshake
 from ringlet._network.pairing.handshake import MAX_ATTEMPTS, Attempt, WrongCode
 from ringlet._network.security.cluster_key import KEY_SIZE, ClusterKey
+from ringlet._network.tasks import Tasks
 
 _SEARCH_EVERY = 1.0
 _WAIT_FOR_OTHER_OFFERS = 1.0  # after a refusal: a neighbour may be pairing too
@@ -26,7 +27,7 @@ class PairingClient:
     def __init__(self, code: str, peers: Sequence[PeerEntry], interface: Sequence[str]) -> None:
         self._code, self._peers, self._interface = code, peers, interface
         self._local = local_addresses(interface)
-        self._tasks: dict[Hashable, asyncio.Task[None]] = {}
+        self._tasks, self._trying = Tasks(), set[Hashable]()
         self._attempts = 0
         self._tried: set[bytes] = set()  # an offer has several addresses, and gets one attempt
         self._refusers: list[str] = []
@@ -55,17 +56,14 @@ class PairingClient:
             raise RingletError(self._explain(discovery, timeout))
         finally:
             await discovery.close()
-            tasks = list(self._tasks.values())
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await self._tasks.close()
 
     def _spawn(self, subject: Hashable, work: Coroutine[Any, Any, None]) -> None:
-        if subject in self._tasks or len(self._tasks) >= _MAX_TASKS:
+        if subject in self._trying or len(self._trying) >= _MAX_TASKS:
             work.close()
             return
-        self._tasks[subject] = task = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self._tasks.pop(subject))
+        self._trying.add(subject)
+        self._tasks.start(work).add_done_callback(lambda _: self._trying.remove(subject))
 
     def _on_announcement(self, announcement: Announcement) -> None:
         if announcement.port in CONTROL_PORTS:

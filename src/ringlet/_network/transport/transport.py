@@ -173,17 +173,8 @@ class Transport:
             await self._accept(listener)
 
     async def _accept(self, listener: socket.socket) -> None:
-        reported = None
         while True:
-            try:
-                sock, _ = await accept(listener)
-            except OSError as error:
-                if error.errno != reported:
-                    reported, advice = error.errno, platform.descriptor_advice(str(error))
-                    log.warning("cannot accept a connection: %s. %s", error.strerror, advice)
-                await asyncio.sleep(1)
-                continue
-            reported = None
+            sock, _ = await accept(listener)
             self._unfinished[self._tasks.start(self._serve(sock))] = None
             if len(self._unfinished) > MAX_UNFINISHED:
                 oldest = next(iter(self._unfinished))

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import msgspec
 
+from ringlet._checkpoints.checkpoints import Checkpoints
 from ringlet._checkpoints.file import Label
 from ringlet._errors import MismatchError
 from ringlet._group.engine import Engine
@@ -45,23 +46,18 @@ class Stored(Protocol):
         """The members have met, and it will not be loaded after this."""
 
 
-class Store(Protocol):
-    """Where the loop's checkpoints are kept: `Checkpoints`, which documents each method, or a Trainer's."""
+class Store:
+    """Where the loop's checkpoints are kept. This one keeps none, and `Checkpoints` documents each method."""
 
-    def newest(self) -> Stored | None: ...
+    def newest(self) -> Stored | None:
+        return None
 
     def load_local(self, state: State, step: int, owner: str, *, run: str, rank: int | None) -> None: ...
-
     def mark(self, state: State, label: Label) -> None: ...
-
     def save(self, state: State, label: Label, *, background: bool) -> None: ...
-
     def forget(self) -> None: ...
-
     def rescue(self) -> None: ...
-
     def wait(self) -> None: ...
-
     def close(self) -> None: ...
 
 
@@ -75,9 +71,9 @@ class Cover(Packed, frozen=True):
 class LiveReplica:
     """Belongs to one loop, and to the thread that runs it."""
 
-    def __init__(self, engine: Engine, state: State, checkpoints: Store | None) -> None:
+    def __init__(self, engine: Engine, state: State, checkpoints: Store | Checkpoints | None) -> None:
         self._node, self._transfers = engine.node, engine.transfers
-        self._state, self._checkpoints = state, checkpoints
+        self._state, self._checkpoints = state, checkpoints or Store()
         self._participants = list(filter(None, map(participant_of, state.objects)))
         self.schema, self.progress = state.schema(), LoopProgress()
         self._settings = state.settings()
@@ -104,12 +100,10 @@ class LiveReplica:
 
     def reach(self, step: int, view: View) -> None:
         self.progress = LoopProgress(step, self.progress.run)
-        if self._checkpoints:
-            self._checkpoints.mark(self._state, self._label(step, view))
+        self._checkpoints.mark(self._state, self._label(step, view))
 
     def spoil(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.forget()
+        self._checkpoints.forget()
 
     def digest(self) -> bytes:
         return self._state.snapshot().digest()
@@ -135,7 +129,7 @@ class LiveReplica:
         ]
 
     def newest_checkpoint(self) -> Checkpoint | None:
-        if not (self._checkpoints and (saved := self._checkpoints.newest())):
+        if not (saved := self._checkpoints.newest()):
             return None
         try:
             saved.check(self._state)
@@ -154,7 +148,7 @@ class LiveReplica:
         self.progress = LoopProgress(self._saved.step, self._saved.run)
 
     def settle(self, view: View) -> None:
-        if self._checkpoints and self._frozen is None:
+        if self._frozen is None:
             label = self._label(self.progress.step, view)
             self._checkpoints.load_local(self._state, label.step, self._owner, run=label.run, rank=label.rank)
         if self._saved:
@@ -165,20 +159,18 @@ class LiveReplica:
         self._transfers.offer(FROZEN, self._frozen)
 
     def save(self, step: int, view: View, *, last: bool) -> None:
-        assert self._checkpoints is not None
         self._checkpoints.save(self._state, self._label(step, view), background=not last)
 
     def rescue(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.rescue()
+        self._checkpoints.rescue()
 
     def close(self, *, for_good: bool) -> None:
         self._spool.clear()
         self._transfers.withdraw(FROZEN, self._frozen)
-        if self._checkpoints and for_good:
-            checkpoints, self._checkpoints = self._checkpoints, None
+        if for_good:
+            checkpoints, self._checkpoints = self._checkpoints, Store()
             checkpoints.close()
-        elif self._checkpoints:
+        else:
             self._checkpoints.wait()
 
     def serving(self, key: str) -> AbstractContextManager[None]:
@@ -195,7 +187,7 @@ class LiveReplica:
         with self._spool:
             self._state.load(cover.manifest, entries, self._spool.read_into)
         self.progress = taken = cover.progress
-        if self._checkpoints and taken.run:  # This may be the only copy by the time that the donor dies.
+        if taken.run:  # This may be the only copy by the time that the donor dies.
             self._checkpoints.mark(self._state, Label(taken.step, run=taken.run, owner=self._owner))
 
     def fetch_frozen(self, donor: str) -> None:
