@@ -409,7 +409,9 @@ def a_late_member_is_named(torch, dist, rank):
     if rank == 0:
         group.monitored_barrier(timedelta(seconds=30))
         with pytest.raises(RuntimeError, match=r"timed out after 4 s waiting for host\d") as caught:
-            group.monitored_barrier(timedelta(seconds=4))
+            group.set_timeout(timedelta(seconds=4))
+            dist.barrier(group)
+        assert " Timed out " in str(caught.value)
         late = [str(caught.value)]
     elif rank == 1:
         group.monitored_barrier(timedelta(seconds=30))
@@ -419,6 +421,25 @@ def a_late_member_is_named(torch, dist, rank):
         with pytest.raises(RuntimeError, match="left"):
             dist.barrier(group)  # The record that rank 0 sent can complete this before its goodbye arrives.
             dist.barrier(group)
+
+
+def a_monitored_barrier_names_the_absent_at_once(torch, dist, rank):
+    from datetime import timedelta
+
+    size = dist.get_world_size()
+    everyone, first, every = (dist.new_group(timeout=timedelta(seconds=60)) for _ in range(3))
+    for _ in range(3):
+        everyone.monitored_barrier(timedelta(seconds=30))
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="Rank 1 failed to pass monitoredBarrier in 100 ms"):
+            first.monitored_barrier(timedelta(seconds=0.1))
+        absent = ", ".join(map(str, range(1, size)))
+        with pytest.raises(RuntimeError, match=f"Ranks {absent} failed to pass .* Rank 0 timed out in"):
+            dist.monitored_barrier(every, timedelta(0), wait_all_ranks=True)
+    elif rank > 1:
+        with pytest.raises(RuntimeError, match=f"Rank {rank} successfully reached monitoredBarrier"):
+            first.monitored_barrier(timedelta(seconds=0.1))
+    dist.barrier()
 
 
 CHECKS = [
@@ -436,6 +457,7 @@ CHECKS = [
     mistakes_are_named_and_the_group_goes_on,
     store,
     a_late_member_is_named,
+    a_monitored_barrier_names_the_absent_at_once,
 ]
 
 

@@ -26,8 +26,7 @@ class Jobs:
         self._dispatcher, self._runner = dispatcher, dispatcher.runner("torch.distributed")
         self._running: tuple[float, float] = (math.inf, limit)
         self.submitted = 0
-        # Once a job has run out of time: the members that are known never to have made the call.
-        self.late: list[str] | None = None
+        self._expired = False
         dispatcher.node.thread.post(lambda: dispatcher.node.tasks.start(self._keep_time()))
 
     def submit(self, job: Callable[[], object], work: Work, *, blocking: bool, limit: float | None) -> None:
@@ -51,7 +50,7 @@ class Jobs:
             failure = error
         finally:
             self._running = (math.inf, self.limit)
-        if self.late is not None:
+        if self._expired:
             self._runner.leave()
         work.complete(failure)
 
@@ -60,8 +59,8 @@ class Jobs:
         while not runner.stopped:
             started, limit = self._running
             if time.monotonic() - started > limit:
-                others = list(runner.membership.others)
-                self.late = others if len(others) == 1 else engine.laggards(runner.membership)
-                late = engine.node.names(self.late) or "the other members"
-                runner.stop(f"timed out after {limit:g} s waiting for {late} ({as_gloo_says(limit)})")
+                self._expired, others = True, list(runner.membership.others)
+                late = engine.node.names(others if len(others) == 1 else engine.laggards(runner.membership))
+                late = late or "the other members"
+                runner.stop(f"timed out after {limit:g} s waiting for {late}. {as_gloo_says(limit)}")
             await asyncio.sleep(POLL)

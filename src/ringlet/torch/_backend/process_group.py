@@ -1,7 +1,8 @@
 """The object that torch.distributed holds for a group: its life, its names, and its messages."""
 
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
@@ -25,6 +26,8 @@ from ringlet.torch._backend.untraced import untraced
 from ringlet.torch._backend.work import BackendError, Work
 
 T = TypeVar("T")
+# torch's tags have 32 bits, so no program has this one.
+_ROLL_CALL = 1 << 40
 
 
 @untraced
@@ -68,20 +71,37 @@ class ProcessGroupRinglet(TorchCollectives, dist.ProcessGroup):  # type: ignore[
         return dispatcher_of(self._group).node.name(self._group.members[rank].id)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """If it times out after three seconds or more, the error names every member that is missing."""
-        try:
-            self._start("barrier", [], [], timeout, operations.barrier).wait()
-        except BackendError as error:
-            if self._jobs.late is None:
-                raise
-            late = [
-                str(rank) for rank, member in enumerate(self._group.members) if member.id in self._jobs.late
-            ]
-            who = f"Rank{'s' * (len(late) > 1)} {', '.join(late)}" if late else "Some ranks"
-            limit = self._jobs.limit if timeout is None else seconds_of(timeout)
-            raise BackendError(
-                f"{who} failed to pass monitoredBarrier in {limit * 1000:.0f} ms. {error}"
-            ) from None
+        """Gloo's roll call, in Gloo's words: rank 0 hears from every rank, and then answers them all."""
+        limit, me = self._jobs.limit if timeout is None else seconds_of(timeout), self.rank()
+        if me:
+            limit += self._jobs.limit  # It is for rank 0 to say who is missing.
+            if not (lost := self._call_roll("send", [0], limit) or self._call_roll("recv", [0], limit)):
+                return
+            words = f"Rank {me} successfully reached monitoredBarrier, but received errors while waiting for "
+            words += "send/recv from rank 0"
+        else:
+            others = range(1, self.size())
+            if not (lost := self._call_roll("recv", others, limit) or self._call_roll("send", others, limit)):
+                return
+            who = f"Ranks {', '.join(map(str, lost))}" if wait_all_ranks else f"Rank {min(lost)}"
+            words = f"{who} failed to pass monitoredBarrier in {limit * 1000:.0f} ms"
+            words += ". Rank 0 timed out in monitoredBarrier" * (not limit)
+        runner = dispatcher_of(self._group).runner("monitored_barrier")
+        runner.stop("this process left the group when a monitored barrier failed")
+        runner.leave()
+        raise type(lost[min(lost)])(f"{words}. {lost[min(lost)]}")
+
+    def _call_roll(self, kind: str, ranks: Iterable[int], limit: float) -> dict[int, BackendError]:
+        """Exchange a message with each of `ranks` within `limit` seconds. Returns those that failed."""
+        deadline, failed = time.monotonic() + limit, {}
+        token = torch.zeros(1, device="cpu")
+        works = {rank: MessageWork(self._group, kind, token, rank, _ROLL_CALL, limit) for rank in ranks}
+        for rank, work in works.items():
+            try:
+                work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.001)))
+            except BackendError as error:
+                failed[rank] = error
+        return failed
 
     def send(self, tensors: list[torch.Tensor], dst: int, tag: int = 0) -> Work:
         return MessageWork(self._group, "send", only("send", tensors), dst, tag, self._jobs.limit)

@@ -93,7 +93,8 @@ def monitored_barrier(
         return original(group, timeout, wait_all_ranks)
     if not isinstance(timeout, timedelta | float | None):
         raise TypeError(f"Expected timeout argument to be of type datetime.timedelta, got {timeout}")
-    return ours.monitored_barrier(timedelta(seconds=timeout) if isinstance(timeout, float) else timeout)
+    limit = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
+    return ours.monitored_barrier(limit, wait_all_ranks)
 
 
 def set_timeout(original: Original, timeout: timedelta, group: Any = None) -> Any:
