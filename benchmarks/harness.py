@@ -1,5 +1,6 @@
 """What the benchmark scripts share: their network, their list options and their tables."""
 
+import functools
 import os
 import platform
 import sys
@@ -28,6 +29,11 @@ def list_option(flag: str, default: str, parse: Callable, help: str):
             raise click.BadParameter(str(error)) from None
 
     return click.option(flag, default=default, show_default=True, callback=split, help=help)
+
+
+def shared_options(*options):
+    """One decorator that gives a command all of these."""
+    return lambda command: functools.reduce(lambda done, option: option(done), options, command)
 
 
 def one_of(choices):

@@ -72,16 +72,13 @@ def model_and_lab(layers):
         yield folder, f"{parameters / 1e9:.2f}B parameters", lab
 
 
-def options(command):
-    for option in (
-        click.option("--layers", type=click.IntRange(min=3), default=22, show_default=True),
-        click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), default="float32"),
-        click.option("--micro-batches", type=click.IntRange(min=1), default=4, show_default=True),
-        click.option("--tokens", type=click.IntRange(min=2), default=64, show_default=True, help="In each."),
-        click.option("--rate", default="100mbit", show_default=True, type=parse_rate),
-    ):
-        command = option(command)
-    return command
+options = harness.shared_options(
+    click.option("--layers", type=click.IntRange(min=3), default=22, show_default=True),
+    click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), default="float32"),
+    click.option("--micro-batches", type=click.IntRange(min=1), default=4, show_default=True),
+    click.option("--tokens", type=click.IntRange(min=2), default=64, show_default=True, help="In each."),
+    click.option("--rate", default="100mbit", show_default=True, type=parse_rate),
+)
 
 
 @click.group(help=__doc__.replace("\n\n    ", "\n\n\b\n    "))

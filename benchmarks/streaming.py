@@ -125,15 +125,12 @@ def show(title, runs):
     print_table(f"{title}; {harness.machine()}", columns, rows)
 
 
-def options(command):
-    for option in (
-        click.option("--kept", metavar="DIR", help="Keep the model and its 4-bit form here for other runs."),
-        click.option("--steps", type=click.IntRange(min=1), default=3, show_default=True),
-        click.option("--examples", type=click.IntRange(min=1), default=4, show_default=True),
-        click.option("--tokens", type=click.IntRange(min=2), default=128, show_default=True, help="In each."),
-    ):
-        command = option(command)
-    return command
+options = harness.shared_options(
+    click.option("--kept", metavar="DIR", help="Keep the model and its 4-bit form here for other runs."),
+    click.option("--steps", type=click.IntRange(min=1), default=3, show_default=True),
+    click.option("--examples", type=click.IntRange(min=1), default=4, show_default=True),
+    click.option("--tokens", type=click.IntRange(min=2), default=128, show_default=True, help="In each."),
+)
 
 
 @click.group(help=__doc__.replace("\n\n    ", "\n\n\b\n    "))
