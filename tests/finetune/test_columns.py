@@ -185,3 +185,46 @@ def test_tool_calls_are_read_in_every_usual_form(load):
 def test_a_message_that_cannot_be_trained_as_meant_is_refused(load, message, complaint):
     with pytest.raises(ValueError, match=f"line 1: .*{complaint}"):
         load({"messages": [message, A]})
+
+
+def test_squads_own_files_give_a_row_for_each_question(tmp_path):
+    answers = [[{"text": "a", "answer_start": 0}], []]
+    questions = [{"id": "1", "question": "q", "answers": each, "is_impossible": not each} for each in answers]
+    articles = [{"title": "T", "paragraphs": [{"context": c, "qas": questions} for c in "cd"]}]
+    (path := tmp_path / "train.json").write_text(json.dumps({"version": "v2.0", "data": articles}))
+    expected = [[f"u:q\n\n{context}", answer] for context in "cd" for answer in ("A:a", "a:")]
+    assert list(map(story, data.load(str(path)).training)) == expected
+    assert len(data.load(str(path), max_examples=3).training) == 3
+
+
+def test_ultrafeedbacks_scored_answers_get_advice_that_works(load):
+    rated = [{"response": "a", "overall_score": 8}, {"response": "b", "overall_score": 2}]
+    with pytest.raises(ValueError, match="only its prompt, the best as `chosen` and a `rejected` one"):
+        load({"source": "s", "instruction": "q", "models": ["x", "y"], "completions": rated})
+    assert story(load({"instruction": "q", "chosen": "a", "rejected": "b"}).training[0]) == ["u:q", "A:a"]
+
+
+def test_anthropics_tool_parts_read_as_openais_calls(load):
+    schema, call = {"type": "object"}, {"name": "f", "arguments": {"x": 1}}
+    use = {"type": "tool_use", "id": "t", "name": "f", "input": {"x": 1}}
+    result = {"type": "tool_result", "tool_use_id": "t", "content": [{"type": "text", "text": "r"}]}
+    for more, turns in ([], []), ([{"type": "text", "text": "q"}], [Q]):
+        theirs = [A | {"content": [{"type": "text", "text": "a"}, use]}, Q | {"content": [result, *more]}]
+        calling = A | {"tool_calls": [{"id": "t", "function": call}]}
+        usual = [calling, {"role": "tool", "tool_call_id": "t", "content": "r"}, *turns]
+        found = load({"messages": [Q, *theirs, A], "tools": [{"name": "f", "input_schema": schema}]})
+        assert found == load({"messages": [Q, *usual, A], "tools": [{"name": "f", "parameters": schema}]})
+
+
+def test_xtuners_turns_may_have_a_system_message(load):
+    turns = [{"system": "s", "input": "q", "output": "a"}, {"system": "", "input": "r", "output": "b"}]
+    assert story(load({"conversation": turns}).training[0]) == ["s:s", "u:q", "A:a", "u:r", "A:b"]
+
+
+def test_preferences_with_no_prompt_get_advice_that_works(load):
+    row = {"chosen": "The sky is blue.", "rejected": "The sky is green."}
+    with pytest.raises(ValueError, match="no row has a prompt") as refusal:
+        load(row)
+    columns = str(refusal.value).rpartition("--columns ")[2].rstrip(".")
+    assert load(row, columns=columns).training[0].text == row["chosen"]
+    assert story(load(row | {"prompt": "q"}).training[0]) == ["u:q", "A:The sky is blue."]

@@ -92,6 +92,8 @@ def advice(names: Sequence[str], lists: Collection[str] = ()) -> str:
     """`lists` are the columns that hold lists."""
     if "role" in names:
         return "Each row seems to be one message. Put those of a conversation in one list, named `messages`"
+    if "completions" in lists:  # As UltraFeedback's, which are scored.
+        return "Each row has several answers. Keep only its prompt, the best as `chosen` and a `rejected` one"
     if len(names) == 1:
         example = [("messages" if lists else "text", names[0])]
     else:  # A guess at the roles could be followed without thought, so only a pair of names gets one.
@@ -99,7 +101,7 @@ def advice(names: Sequence[str], lists: Collection[str] = ()) -> str:
         example = list(zip(("prompt", "completion"), pair, strict=True))
     return (
         "Name the columns `messages`; `prompt` and `completion`; or `text`. "
-        f"Or say which is which, as in {_option(example)}"
+        f"Or say which is which, as in {option(example)}"
     )
 
 
@@ -124,7 +126,7 @@ def layout_of(rows: Sequence[Fields], given: Given) -> Layout:
             columns[role] = name
     used = [*columns.values(), *context]
     if idle := [(role, name) for role, name in given if role != "ignore" and name not in used]:
-        raise BadData(f"{_option(idle)} has no meaning beside {listed(columns)}")
+        raise BadData(f"{option(idle)} has no meaning beside {listed(columns)}")
 
     left = [name for name in free if name not in used]
     if unclear := [name for name in left if _matters(name, filled[name], columns, used)]:
@@ -192,7 +194,7 @@ def _strings(value: object) -> list[str]:
 
 
 def _unclear(names: list[str], media: list[str], columns: dict[str, str], given: Given) -> BadData:
-    leave = _option([*given, *(("ignore", name) for name in names)])
+    leave = option([*given, *(("ignore", name) for name in names)])
     if media:
         return BadData(
             f"it has images, audio or video in {listed(media)}, and only text is trained on. "
@@ -205,10 +207,10 @@ def _unclear(names: list[str], media: list[str], columns: dict[str, str], given:
     kept = [(role, name) for role, name in given if name not in (name for _, name in wanted)]
     return BadData(
         f"{listed(names)} could change what the rows mean, beside {listed(columns.values())}. "
-        f"To use as {role}, give {_option([*kept, *wanted])}. To leave out, give {leave}. "
+        f"To use as {role}, give {option([*kept, *wanted])}. To leave out, give {leave}. "
         f"The roles are {', '.join(ROLES)}"
     )
 
 
-def _option(given: Given) -> str:
+def option(given: Given) -> str:
     return f"--columns {printable(shlex.quote(','.join(map('='.join, given))), 1000)}"

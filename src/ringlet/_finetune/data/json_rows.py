@@ -39,7 +39,13 @@ def json_rows(chunks: Iterator[str], given: Given) -> Iterator[Row]:
 
 def _numbered(items: Iterable[Any]) -> Iterator[Row]:
     for number, item in enumerate(items, 1):
-        yield Row(f"item {number}", {"text": item} if isinstance(item, str) else item)
+        match item:
+            case {"paragraphs": [{"qas": _}, *_] as parts}:  # An article of SQuAD's own files.
+                asked = ((p["context"], qa["question"], qa["answers"]) for p in parts for qa in p["qas"])
+                found = [{"context": c, "question": q, "answers": a} for c, q, a in asked]
+            case _:
+                found = [{"text": item} if isinstance(item, str) else item]
+        yield from (Row(f"item {number}", value) for value in found)
 
 
 def _items(value: Any, given: Given) -> list[Any] | None:

@@ -43,11 +43,18 @@ def read_messages(column: str, value: object) -> list[Message]:
     for number, item in enumerate(items, 1):
         if isinstance(item, str) and not is_message(item := parsed(item)):
             item = {"role": "user" if number % 2 else "assistant", "content": items[number - 1]}
-        if isinstance(item, dict) and set(item) in _EXCHANGES:
-            item = [item[key] for key in sorted(item, key=("assistant", "output", "response").__contains__)]
+        if isinstance(item, dict) and set(item) - {"system"} in _EXCHANGES:
+            messages += [turn("system", item["system"])] if not is_empty(item.get("system")) else []
+            keys = sorted(set(item) - {"system"}, key=("assistant", "output", "response").__contains__)
+            item = [item[key] for key in keys]
         if isinstance(item, list) and len(item) == 2 and not any(map(is_message, item)):
             messages += [turn("user", item[0]), turn("assistant", item[1])]
             continue
+        if results := _typed(item, "tool_result"):  # Anthropic puts them in the user's next turn.
+            said = [{"content": r.get("content", ""), "tool_call_id": r.get("tool_use_id")} for r in results]
+            messages += [_message(f"message {number}", {"role": "tool"} | each) for each in said]
+            if len(results) == len(item["content"]):
+                continue
         message = _message(f"message {number}", item)
         # ShareGPT gives each call a message of its own, after what the assistant says about it.
         if message["role"] == "call" and messages and messages[-1]["role"] == "assistant":
@@ -65,6 +72,8 @@ def read_tools(column: str, value: object) -> list[Any]:
     tools = [without_nulls(parsed(tool), but=("default", "const")) for tool in _as_list(column, value)]
     if not all(isinstance(tool, dict) for tool in tools):
         raise ValueError(f"`{column}` must be a list of objects, each of which describes a tool")
+    for tool in (tool for tool in tools if "input_schema" in tool):  # Anthropic's name.
+        tool["parameters"] = tool.pop("input_schema")
     return [
         {"type": "function", "function": {key: v for key, v in tool.items() if key != "type"}}
         if "name" in tool and "function" not in tool
@@ -119,7 +128,7 @@ def _message(label: str, item: object) -> Message:
     if media := fields.keys() & _MEDIA:
         raise ValueError(f"{label} has {rows.listed(media)}, and only text is trained on")
 
-    calls = parsed(_take(fields, "tool_calls", "function_call", "function_calls"))
+    calls = parsed(_take(fields, "tool_calls", "function_call", "function_calls")) or _typed(item, "tool_use")
     if role == "call":
         calls, content = parsed(content), ""
     if calls or role == "call":
@@ -143,6 +152,12 @@ def _message(label: str, item: object) -> Message:
     return turn(role, content) | fields
 
 
+def _typed(message: object, kind: str) -> list[Any]:
+    """The parts of its content that have this type."""
+    parts = message.get("content") if isinstance(message, dict) else None
+    return [p for p in parts if isinstance(p, dict) and p.get("type") == kind] if type(parts) is list else []
+
+
 def _take(fields: dict[str, Any], *names: str) -> Any:
     return next((fields.pop(name) for name in names if name in fields), None)
 
@@ -154,6 +169,8 @@ def _parts(label: str, parts: list[Any]) -> tuple[str, str]:
         part = {"text": part} if isinstance(part, str) else without_nulls(part)
         kind = str(part.get("type", "text")) if isinstance(part, dict) else describe(part)
         slot = "text" if kind.endswith("text") else kind.replace("reasoning", "thinking")
+        if kind in ("tool_use", "tool_result"):
+            continue
         if slot not in texts or not isinstance(text := _take(part, kind, "text", "value", "content"), str):
             raise ValueError(f"{label} has a part that is not text, but '{printable(kind, 40)}'")
         texts[slot] += text

@@ -5,7 +5,7 @@ from typing import Any
 
 from ringlet._finetune.data import messages as chats
 from ringlet._finetune.data import rows
-from ringlet._finetune.data.columns import CORE, Fields, Given, Layout, layout_of
+from ringlet._finetune.data.columns import CORE, Fields, Given, Layout, layout_of, option
 from ringlet._finetune.data.messages import Message, read_messages, turn
 from ringlet._finetune.data.rows import BadData, Row, as_text, describe, is_chat, is_empty, listed, parsed
 
@@ -51,6 +51,9 @@ def records(table: list[Row], given: Given, lenient: bool, file: str) -> tuple[l
             found.append(_record(file + row.place, fields, layout))
         except (ValueError, RecursionError) as error:
             raise BadData(f"{row.place}: {error}") from None
+    if {*layout.columns} <= {"chosen", "rejected"} and not any(getattr(r, "answers", ()) for r in found):
+        plain = option([("text" if role == "chosen" else "ignore", n) for role, n in layout.columns.items()])
+        raise BadData(f"no row has a prompt. Add a column `prompt`, or to train on plain text give {plain}")
     said = (m for record in found if isinstance(record, Conversation) for m in record.messages)
     unknown = sorted({name for m in said if m["role"] != "tool" for name in m} - chats.FIELDS)
     notes = [str(layout), f"Messages also have {listed(unknown)}, which only a chat template may use"]
