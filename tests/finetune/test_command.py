@@ -94,6 +94,7 @@ def test_a_worker_for_each_device_gets_the_layers_in_4_bits_and_trains_as_one_do
         "embedding, layers 0-3, head"
     ] * 2
     assert losses(output) == pytest.approx(losses(here(*job).stdout), abs=1e-4)
+    assert "--join" not in command.stderr
     assert "4-bit layers" in command.stderr and "Traceback" not in command.stderr
 
 

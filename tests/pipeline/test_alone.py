@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import pytest
@@ -201,3 +202,10 @@ def test_the_program_keeps_its_modules_and_its_random_state():
 def test_bad_input_is_named(settings, message):
     with pytest.raises((TypeError, ValueError), match=message), alone(**settings):
         pass
+
+
+def test_validation_is_prepared_once():
+    with ringlet.join(size=1) as group, modules.pipeline(group, modules.mixed()) as pipe:
+        first = pipe.evaluate()
+        with mock.patch.object(pipe._model, "prepare", side_effect=AssertionError):
+            assert pipe.evaluate() == first

@@ -302,6 +302,23 @@ def test_a_failed_allocation_gets_a_new_plan_and_a_survivor_streams_what_it_cann
     assert survivor["losses"] == close(modules.plain_loop(tables, 5)[0])
 
 
+def test_the_primary_goes_on_alone_by_streaming_when_its_helper_falls_silent(machines, tmp_path):
+    tables = modules.tables(streams=True)
+    safetensors.torch.save_model(tables, weights := str(tmp_path / "tables.safetensors"))
+    settings = {"weights": weights, "room": int(2.75 * modules.TABLE_BYTES), "checkpoint_every": 1}
+    work = job("frozen tables", 5, 2, copied=[3], sizes=[(4, 1)], join={"silence_timeout": 2}, **settings)
+    machines.start(0, work, join=work["join"] | {"primary": True})
+    machines.start(1, work, room=9 * modules.TABLE_BYTES)
+    machines.await_step(0, 4)
+    machines.hosts[1].cut()
+    try:
+        alone = machines.end(0)
+    finally:
+        machines.hosts[1].heal()
+    assert not any(alone["plans"][0]["streamed"]) and alone["plans"][-1]["streamed"] == [3]
+    assert alone["losses"] == close(modules.plain_loop(tables, 5)[0])
+
+
 def test_a_survivor_that_cannot_hold_the_model_saves_and_waits_for_a_newcomer(machines, tmp_path):
     tables = modules.tables()
     safetensors.torch.save_model(tables, weights := str(tmp_path / "tables.safetensors"))

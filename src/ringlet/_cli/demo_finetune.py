@@ -62,13 +62,8 @@ def node(settings: Keywords, emit: Emit, job: tuple[str, str] | None, output: st
             return len(text)
 
     asked = Request(*job, {"steps": STEPS, "batch_size": 8, "lr": 1e-3, "split": "pipeline"}) if job else None
-    with _Reporter(Console(file=Lines(), force_terminal=False), emit) as reporter:
-        take_part(asked, Path(output), Resources(), settings, reporter)
-
-
-class _Reporter(Reporter):
-    def invite(self, options: str) -> None:
-        """The other processes are started already."""
+    with Reporter(Console(file=Lines(), force_terminal=False), emit) as reporter:
+        take_part(asked, Path(output), Resources(), settings, reporter, private=True)
 
 
 def _rows() -> list[dict[str, str]]:

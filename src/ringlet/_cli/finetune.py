@@ -22,6 +22,7 @@ from ringlet._finetune.reporter import Event, Reporter
 from ringlet._finetune.tracking import FIGURES, tracking
 from ringlet._network.security.home import home
 from ringlet._recipe import OPTIONS, Request, Resources, checked, flag, kind_of
+from ringlet._settings import Settings
 
 _COMPILED = "TORCHINDUCTOR_CACHE_DIR"
 _MODULES = ("torch", "transformers", "jinja2", "matplotlib")
@@ -140,6 +141,7 @@ def take_part(
     settings: Keywords,
     reporter: Reporter,
     stay: bool = False,
+    private: bool = False,
 ) -> None:
     """A fault in the data is reported before the seconds that it takes to import torch."""
     check_installed()
@@ -156,9 +158,10 @@ def take_part(
     resources = Resources(own, resources.memory)
     if start and start[0].dry_run:
         return dry_run.dry_run(*start, resources, reporter)
+    private = private or bool(others and Settings.resolve(**settings).size == 1)
     with workers(others, resources.memory, settings) as settings:
         os.environ[_COMPILED] = compiled
-        member.Member(start, output, resources, settings, reporter, stay).take_part()
+        member.Member(start, output, resources, settings, reporter, stay, private).take_part()
 
 
 def check_installed() -> None:

@@ -72,6 +72,13 @@ async def _stop(settings: Settings) -> None:
                 next_report = time.monotonic() + REPORT_EVERY
                 click.echo(f"Waiting for {', '.join(left)} to finish the step and save it...")
             await asyncio.sleep(REFRESH / 4)
+        answered, _ = await asyncio.wait(stopping.values(), timeout=REFRESH)
+    saved = {member for answer in answered for member in answer.result()}
+    if lost := [printable(m.name) for job in jobs if job.group for m in job.members if m.id not in saved]:
+        raise RingletError(
+            f"{', '.join(lost)} did not confirm saving the last step of '{name}', and may still be running. "
+            "Look at its terminal, or run `ringlet stop` again once it can be reached."
+        )
     click.echo(f"Stopped '{name}'. The command that started it resumes it.")
 
 

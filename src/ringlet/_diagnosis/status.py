@@ -7,10 +7,12 @@ from typing import Self
 from msgspec import Struct
 
 from ringlet._diagnosis.directory import KnownNode, NodeDirectory
+from ringlet._membership.view import Members
 from ringlet._network.profile import NodeProfile
 from ringlet._network.security.cluster_key import ClusterKey
 from ringlet._network.security.tls import WrongKey
 from ringlet._network.transport.node_info import WrongVersion, tag_of
+from ringlet._network.transport.stream import Stream
 from ringlet._settings import Settings
 from ringlet._telemetry import queries
 from ringlet._telemetry.report import Event, Load, Report
@@ -20,6 +22,7 @@ SEARCH_INTERVAL = 3.0
 # Seconds within which nodes answer an mDNS query.
 FIRST_ANSWERS = 0.7
 ANSWER_LIMIT = 2.5
+LONGEST_STOP = 86_400.0
 
 
 class MemberStatus(Struct):
@@ -128,18 +131,26 @@ class StatusCollector:
             notes.append(f"{directory.discovery.problem.rstrip('.')}.")
         return ClusterStatus(jobs, list(dict.fromkeys(notes)))
 
-    async def stop(self, members: list[str]) -> set[str]:
-        """Ask members that `collect` has listed to stop their job. Returns those that will."""
+    async def stop(self, members: list[str]) -> dict[str, asyncio.Task[Members]]:
+        """Ask members that `collect` has listed to stop their job. Each that will then says who has saved."""
+        stopping = {}
 
-        async def ask(member: str) -> bool:
-            with contextlib.suppress(OSError):
+        async def savers(stream: Stream) -> Members:
+            with contextlib.suppress(OSError), stream:
+                return await stream.receive_value(Members)
+            return ()
+
+        async def ask(member: str) -> None:
+            with contextlib.suppress(OSError), contextlib.ExitStack() as held:
                 if node := self._directory.nodes.get(tag_of(member)):
-                    with contextlib.closing(await self._directory.open(node)) as connection:
-                        return await queries.ask(connection, queries.Stop(), bool)
-            return False
+                    session = (await self._directory.open(node)).session
+                    stream = held.enter_context(Stream(session, LONGEST_STOP))
+                    await stream.send_value(queries.Stop())
+                    if await asyncio.wait_for(stream.receive_value(bool), queries.REPLY_TIMEOUT):
+                        stopping[member], _ = asyncio.create_task(savers(stream)), held.pop_all()
 
-        answers = await asyncio.gather(*map(ask, members))
-        return {member for member, will in zip(members, answers, strict=True) if will}
+        await asyncio.gather(*map(ask, members))
+        return stopping
 
 
 def _jobs(answers: Answers, nodes: list[KnownNode]) -> list[JobStatus]:

@@ -78,6 +78,8 @@ class Member:
     reporter: Reporter
     #: A helper waits for a job without limit, and an error in one does not end it.
     stays: bool = False
+    #: All other members are this command's own processes, so nobody is invited.
+    private: bool = False
 
     def take_part(self) -> None:
         """In one job. Raises `KeyboardInterrupt` if the user ends it here, or its own job is stopped."""
@@ -151,7 +153,9 @@ class Member:
         weights = JobWeights(job, store, exchange, reporter)
         exchange.share(job, store)
 
-        if start and not alone:
+        if self.private:
+            engine.node.absence = "This command's other processes are still starting"
+        elif start and not alone:
             reporter.invite(_join_options(settings))
         group = stack.enter_context(find_group(engine, exchange, job.description, given.timeout))
         stack.callback(weights.closed.set)

@@ -6,7 +6,7 @@ import contextvars
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ringlet._api import Group
@@ -37,6 +37,8 @@ class Brake:
         self.pressed = self.released = self.gave_up = False
         #: The steps since the last copy. None until a step is made, as nothing can be lost before.
         self.at_stake: int | None = None
+        #: Those who took part in the hand-over.
+        self.last_members: Sequence[str] = ()
         self._monitor.stop_with(lambda: self.pull(Wish.STOP))
 
     def pull(self, wish: Wish) -> None:
@@ -52,7 +54,7 @@ class Brake:
         return first and not self.released
 
     def release(self) -> None:
-        self._monitor.stop_with(None)
+        self._monitor.stop_with(None, () if self.at_stake else (self._node.id, *self.last_members))
         if self.wish and self.at_stake and not self.released:
             log.warning(
                 "left without handing over: the steps since the last copy (%d) are made again, "

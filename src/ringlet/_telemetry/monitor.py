@@ -12,7 +12,7 @@ from ringlet._collectives import Operation
 from ringlet._extras import require
 from ringlet._log import log
 from ringlet._membership.actions import Installed
-from ringlet._membership.view import SUBGROUP
+from ringlet._membership.view import SUBGROUP, Members
 from ringlet._network.addresses import Endpoint, parse_ip
 from ringlet._network.transport.transport import Connection
 from ringlet._node.node import News, Node
@@ -97,9 +97,10 @@ class Monitor:
                 self._trace.span("steps", "step", self._step[1], now, index=self._step[0])
             self._step = None if index >= count else (index, now)
 
-    def stop_with(self, stop: Callable[[], object] | None) -> None:
-        """What `ringlet stop` calls, on the node's thread."""
+    def stop_with(self, stop: Callable[[], object] | None, savers: Members = ()) -> None:
+        """What `ringlet stop` calls, on the node's thread. Those who asked earlier hear of `savers`."""
         self._queries.on_stop = stop
+        self._node.thread.post(self._queries.note_stopped, savers)
 
     def give_no_advice(self) -> None:
         """For a job that chooses its own compression, and says so when its steps wait for the link."""

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from ringlet._membership.view import Members
 from ringlet._network.transport import speed
 from ringlet._network.transport.dial import DialTarget, Unreachable, dial
 from ringlet._network.transport.node_info import NodeInfo
@@ -60,7 +61,10 @@ class TimingReply(Packed, frozen=True):
 
 
 class Stop(Packed, frozen=True, tag=4):
-    """Asks to save the job and end it. The reply is whether this process has one that it can stop."""
+    """Asks to save the job and end it. The reply is whether this process has one that it can stop.
+
+    If so, a second reply follows when it stops: the members that have saved the last step.
+    """
 
 
 Query = Describe | TryPorts | TimeLink | Stop
@@ -101,6 +105,11 @@ class QueryServer:
         self.timing = asyncio.Lock()
         #: Any thread may set it, while the process has a job that can be stopped.
         self.on_stop: Callable[[], object] | None = None
+        self._stopping: list[asyncio.Future[Members]] = []
+
+    def note_stopped(self, savers: Members) -> None:
+        while self._stopping:
+            self._stopping.pop().set_result(savers)
 
     async def answer(self, connection: Connection) -> tuple[Query, speed.Speed | OSError | None] | None:
         """Closes the connection. Returns the query and any timing's result, unless the client hung up."""
@@ -110,11 +119,14 @@ class QueryServer:
                 case Describe():
                     await stream.send_value(self._describe())
                 case Stop():
+                    self._stopping.append(savers := asyncio.Future[Members]())
                     try:  # The reply goes first, as stopping may close the node.
                         await stream.send_value(self.on_stop is not None)
                     finally:
                         if stop := self.on_stop:
                             stop()
+                    if stop:
+                        await stream.send_value(await asyncio.shield(savers))
                 case TryPorts(info):
                     await stream.send_value(await self._try_ports(connection, info))
                 case TimeLink() if not self._idle() or self.timing.locked():

@@ -68,8 +68,8 @@ class RecipePipeline:
         self._feed, place, engine = feed, devices.choose(resources.device), dispatcher_of(group).engine
         with devices.using(place):
             self._model, objective = _model_of(model, *modules, recipe, place)
-        model, first = self._model, feed.step(self._model, 0)
-        data = {"batches": digest_of_all(first), "validation": digest_of_all(feed.held_out(model))}
+        model, first, held_out = self._model, feed.step(self._model, 0), feed.held_out(self._model)
+        data = {"batches": digest_of_all(first), "validation": digest_of_all(held_out)}
         identity = recipe.facts() | model.identity | data | {"lr": f"{feed.rate(0):.6g}"}
         # A program's data is known only by its first step. The command has a digest of all of it.
         fixed = [*recipe.facts([Role.IDENTITY]), *(() if recipe.examples else ["batches"])]
@@ -94,7 +94,9 @@ class RecipePipeline:
         work = Work(sizes, model.tied, len(first), recipe.split, recipe.compression, bits, tokens, packable)
         sharing = Sharing(group, model, shard, work, [cost.output for cost in measured])
         sharing.chooser.on_choice = listener.compression
-        self._stage = TorchStage(recipe, feed, model, objective, shard, sharing, engine.mailbox, listener.say)
+        self._stage = TorchStage(
+            recipe, feed, held_out, model, objective, shard, sharing, engine.mailbox, listener.say
+        )
         self._run = Run(host, self._stage, own, work, identity, resources.checkpoint_every, listener.plan)
 
     def __enter__(self) -> Self:

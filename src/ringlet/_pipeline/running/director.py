@@ -234,6 +234,7 @@ class Director:
             return
         if attempt.me in leavers:
             self._host.brake.at_stake = progress.version.step - replication.copied
+            self._host.brake.last_members = attempt.members
             raise Stopped
 
     def _wait(self, attempt: Attempt, out_of_patience: bool) -> None:

@@ -62,6 +62,7 @@ class TorchStage:
 
     recipe: Recipe
     feed: Feed
+    held_out: list[MicroBatch]
     model: Model
     objective: Objective
     shard: TorchShard
@@ -121,7 +122,7 @@ class TorchStage:
         self.sharing.align(attempt, plan)
 
     def evaluate(self, attempt: Attempt, plan: Plan) -> float:
-        return self._pass(attempt, plan, self.feed.held_out(self.model)).loss
+        return self._pass(attempt, plan, self.held_out).loss
 
     def generate(
         self, attempt: Attempt, plan: Plan, prompt: list[int], most: int, stop: list[int]
