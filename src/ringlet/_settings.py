@@ -66,10 +66,12 @@ class Settings:
 
 def as_variables(keywords: Mapping[str, Any]) -> dict[str, str]:
     """For a child process, whose `Settings.resolve` then takes them."""
-    return {
-        f"RINGLET_{keyword.upper()}": ",".join(value) if isinstance(value, list) else str(value)
-        for keyword, value in keywords.items()
-    }
+
+    def spelled(value: Any) -> str:
+        value = int(value) if isinstance(value, bool) else value
+        return ",".join(value) if isinstance(value, list) else str(value)
+
+    return {f"RINGLET_{keyword.upper()}": spelled(value) for keyword, value in keywords.items()}
 
 
 def _from_text(variable: str, text: str, check: object) -> object:
