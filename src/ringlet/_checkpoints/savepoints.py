@@ -5,13 +5,16 @@ arrays, and only watches the large ones, so it is good until the step first writ
 forward pass, the backward pass or the gradients' exchange loses no whole step. Each has a budget of time.
 """
 
+import contextlib
 import math
 import time
 from typing import NamedTuple
 
+import numpy as np
+
 from ringlet._arrays.adapter import Guard
 from ringlet._checkpoints.file import Label
-from ringlet._checkpoints.spare_memory import SpareMemory
+from ringlet._checkpoints.spare_memory import can_spare
 from ringlet._state.capture import Capture
 from ringlet._state.manifest import Keys
 from ringlet._state.savepoint import Savepoint
@@ -28,6 +31,7 @@ ALLOWANCE = 0.1
 _BYTES_PER_SECOND = 5e8
 # The most that a light savepoint copies of large arrays that it cannot watch.
 _UNWATCHED_BYTES = 16 << 20
+_NO_MEMORY = np.empty(0, np.uint8)
 
 
 class Kept(NamedTuple):
@@ -66,7 +70,7 @@ class Savepoints:
     def __init__(self) -> None:
         now = time.perf_counter()
         self._copies, self._lights = _Budget(COPY_SHARE, now), _Budget(LIGHT_SHARE, now)
-        self._memory = SpareMemory()
+        self._memory = _NO_MEMORY  # It is used again: fresh pages cost more than the copy into them.
         self._copy: Kept | None = None
         self._light: Kept | None = None
         self._guards: dict[Keys, Guard] = {}
@@ -98,10 +102,15 @@ class Savepoints:
     def copy(self, savepoint: Savepoint, label: Label) -> bool:
         """Make `savepoint` the copy, in the memory of the last one. False if memory is short."""
         self._copy, nbytes = None, savepoint.large_bytes
-        if (buffer := self._memory.take(nbytes)) is None:
+        spare = can_spare(nbytes, self._memory.nbytes)
+        if not spare or nbytes > self._memory.nbytes:
+            self._memory = _NO_MEMORY  # First, as there may be no room for both.
+            with contextlib.suppress(MemoryError):
+                self._memory = np.empty(nbytes if spare else 0, np.uint8)
+        if nbytes > self._memory.nbytes:
             self._obstacle = "there is no memory to spare for a copy of the state"
             return False
-        savepoint.copy(buffer)
+        savepoint.copy(self._memory)
         self._copy, self._light, self._copied_bytes = Kept(label, savepoint), None, nbytes
         return True
 
@@ -128,7 +137,7 @@ class Savepoints:
     def release(self) -> None:
         self.forget()
         self._guards = {}
-        self._memory.release()
+        self._memory = _NO_MEMORY
 
     def _watch(self, savepoint: Savepoint, label: Label) -> None:
         """Rely only on a guard that noticed the last step. One that did not may be blind to its writes."""

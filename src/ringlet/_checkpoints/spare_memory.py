@@ -1,12 +1,9 @@
-"""The memory that holds a copy of the state, where the machine can spare it."""
+"""Whether the machine can spare the memory for a copy of the state."""
 
 import contextlib
 from pathlib import Path
 
-import numpy as np
 import psutil
-
-from ringlet._dtypes import Array
 
 # A step needs more memory than is in use between steps, so a copy takes at most this part of what is free.
 _SHARE = 1 / 3
@@ -27,24 +24,6 @@ def available() -> int:
     return free
 
 
-class SpareMemory:
-    """Owns one buffer, and uses it again: fresh pages cost more than the copy into them."""
-
-    def __init__(self) -> None:
-        self._buffer = np.empty(0, np.uint8)
-
-    def take(self, nbytes: int) -> Array | None:
-        """At least `nbytes`, over whatever the last call gave. None, with all freed, if memory is short."""
-        if nbytes > _NEGLIGIBLE_BYTES and nbytes > (available() + self._buffer.nbytes) * _SHARE:
-            self.release()
-            return None
-        if nbytes > self._buffer.nbytes:
-            self.release()
-            try:
-                self._buffer = np.empty(nbytes, np.uint8)
-            except MemoryError:
-                return None
-        return self._buffer
-
-    def release(self) -> None:
-        self._buffer = np.empty(0, np.uint8)
+def can_spare(nbytes: int, held: int) -> bool:
+    """`held` are the bytes that would be given up for them."""
+    return nbytes <= _NEGLIGIBLE_BYTES or nbytes <= (available() + held) * _SHARE

@@ -62,7 +62,7 @@ def _offer(timeout: float, interface: tuple[str, ...], as_json: bool) -> None:
 
     def show_code(port: int) -> None:
         ips = [address.ip for address in local_addresses(interface) if not address.loopback]
-        lines = [f"On the other machine, run:\n\n    ringlet pair {handshake.spaced(offer.code)}\n"]
+        lines = [f"On the other machine, run:\n\n    ringlet pair {offer.code[:4]}-{offer.code[4:]}\n"]
         if ips:
             lines.append(f"If it cannot find this one, add --peers and one of: {', '.join(ips[:6])}")
         lines.append(f"Waiting for up to {timeout:g} s...")

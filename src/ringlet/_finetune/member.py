@@ -156,7 +156,7 @@ class Member:
         if self.private:
             engine.node.absence = "This command's other processes are still starting"
         elif start and not alone:
-            reporter.invite(_join_options(settings))
+            reporter.say(_invitation(settings))
         group = stack.enter_context(find_group(engine, exchange, job.description, given.timeout))
         stack.callback(weights.closed.set)
         reporter.watch(engine.monitor.holdup)
@@ -180,5 +180,6 @@ def _defaults(terms: Terms) -> dict[str, Any]:
     return {"name": NAME, "on_quorum_loss": "fork" if terms.fork else "wait", **shared}
 
 
-def _join_options(settings: Settings) -> str:
-    return f" --name {shlex.quote(settings.name)}" * (settings.name != NAME) + " --open" * settings.open
+def _invitation(settings: Settings) -> str:
+    options = f" --name {shlex.quote(settings.name)}" * (settings.name != NAME) + " --open" * settings.open
+    return f"Waiting for the others (--size 1 trains alone). On each, run: ringlet finetune --join{options}"

@@ -127,11 +127,6 @@ class Reporter(contextlib.AbstractContextManager["Reporter"]):
             f"for {recipe.steps:,} steps of {recipe.batch_size} examples at a rate of {recipe.lr:g}."
         )
 
-    def invite(self, options: str) -> None:
-        self.say(
-            f"Waiting for the others (--size 1 trains alone). On each, run: ringlet finetune --join{options}"
-        )
-
     def plan(self, plan: "Plan") -> None:
         stages = [
             {"member": s.name, "device": s.device, "holds": s.holds, "memory": s.memory, "limit": s.limit}

@@ -36,14 +36,11 @@ class Context:
         return self.liveness.now
 
     def send(self, peers: Iterable[str], message: Message) -> None:
-        others = []
-        for peer in peers:
-            if peer == self.me:
-                self.inbox.append((peer, message))
-            else:
-                others.append(peer)
-        if others:
-            self.actions.append(Send(tuple(others), message))
+        peers = tuple(peers)
+        if self.me in peers:
+            self.inbox.append((self.me, message))
+        if others := tuple(peer for peer in peers if peer != self.me):
+            self.actions.append(Send(others, message))
 
     def probe(self, peers: Iterable[str]) -> None:
         self.send([peer for peer in peers if self.liveness.probe(peer)], Ping())

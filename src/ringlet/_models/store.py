@@ -6,7 +6,7 @@ import mmap
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -109,7 +109,7 @@ class Store:
             part = self._parts[entry.digest] = _Part(
                 path.with_suffix(f".{secrets.token_hex(4)}.part"), hashlib.sha256()
             )
-        with self._writing():
+        try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with part.path.open("ab") as file:
                 file.write(data)
@@ -127,6 +127,11 @@ class Store:
                 self._places[entry.digest] = [(path, 0)]
                 return
             part.path.unlink()
+        except OSError as error:  # To a caller that is the sender's fault, so this disk's own become another.
+            raise RingletError(
+                f"Cannot keep the model's weights in {self._folder}: {error.strerror}. "
+                "Make room, or make that folder a link to another disk."
+            ) from None
         raise BadRecord(f"{entry.name!r} does not match its digest")
 
     def _place(self, tensor: Tensor) -> tuple[Path, int] | None:
@@ -139,14 +144,3 @@ class Store:
                 self.trouble = f"{path} can no longer be read: {error.strerror}"
         places.clear()
         return None
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        """To a caller an `OSError` is the sender's fault, so this disk's own become another error."""
-        try:
-            yield
-        except OSError as error:
-            raise RingletError(
-                f"Cannot keep the model's weights in {self._folder}: {error.strerror}. "
-                "Make room, or make that folder a link to another disk."
-            ) from None

@@ -71,14 +71,10 @@ class Savepoint:
         originals = [leaf.array for leaf in self._small]  # Keeps the ids apart.
         for leaf, array in zip(self._small, originals, strict=True):
             # A jitted function may consume a JAX array, so a reference is no copy.
-            if (copy := copies.get(id(array))) is None:
-                on_host = leaf.framework == "jax"
-                copy = copies[id(array)] = (
-                    leaf.adapter.read(array).copy() if on_host else leaf.adapter.keep(array)
-                )
-            leaf.array = copy
-            if leaf.framework == "jax":
-                leaf.adapter = NUMPY
+            on_host = leaf.framework == "jax"
+            if id(array) not in copies:
+                copies[id(array)] = leaf.adapter.read(array).copy() if on_host else leaf.adapter.keep(array)
+            leaf.array, leaf.adapter = copies[id(array)], NUMPY if on_host else leaf.adapter
         offset = 0
         for group in self.large:
             first = group[0]

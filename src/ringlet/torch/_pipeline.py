@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -73,7 +72,8 @@ class RecipePipeline:
         identity = recipe.facts() | model.identity | data | {"lr": f"{feed.rate(0):.6g}"}
         # A program's data is known only by its first step. The command has a digest of all of it.
         fixed = [*recipe.facts([Role.IDENTITY]), *(() if recipe.examples else ["batches"])]
-        snapshots = Snapshots(resources.checkpoint, model.identity, model.former, identity, fixed)
+        former = model.weights.former if model.weights else {}
+        snapshots = Snapshots(resources.checkpoint, model.identity, former, identity, fixed)
         host = Host(group, snapshots, brake)
 
         limit = resources.memory or devices.usable(place)
@@ -102,7 +102,7 @@ class RecipePipeline:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
         with contextlib.closing(self):
             if isinstance(error, KeyboardInterrupt):
                 self._run.leave()

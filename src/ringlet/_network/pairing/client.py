@@ -34,7 +34,7 @@ class PairingClient:
         self._notes: dict[str, None] = {}
         self._announced: Endpoint | None = None
         self._result: tuple[ClusterKey, str] | None = None
-        self._progress = asyncio.Event()
+        self._paired = asyncio.Event()
         self._deadline = 0.0
 
     async def run(self, timeout: float) -> tuple[ClusterKey, str]:
@@ -49,8 +49,7 @@ class PairingClient:
                 for peer in self._peers:
                     self._spawn(peer, self._try_peer(peer))
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._progress.wait(), min(left, _SEARCH_EVERY))
-                self._progress.clear()
+                    await asyncio.wait_for(self._paired.wait(), min(left, _SEARCH_EVERY))
             if self._result:
                 return self._result
             raise RingletError(self._explain(discovery, timeout))
@@ -94,7 +93,7 @@ class PairingClient:
         except OSError as error:
             self._notes[platform.unreachable_hint(error)] = None
         if self._result:
-            self._progress.set()
+            self._paired.set()
 
     async def exchange(self, sock: socket.socket, address: str) -> tuple[ClusterKey, str] | None:
         """None if this offer is not to be tried. Raises `WrongCode`, or another `OSError`."""

@@ -13,7 +13,6 @@ that its sender knows the code. Someone without it learns only whether one guess
 
 import asyncio
 import re
-import secrets
 import socket
 import unicodedata
 
@@ -39,14 +38,6 @@ _MAX_RECORD = 512
 
 class WrongCode(ConnectionError):
     """The other side did not prove that it has the same code."""
-
-
-def new_code() -> str:
-    return f"{secrets.randbelow(10**CODE_DIGITS):0{CODE_DIGITS}}"
-
-
-def spaced(code: str) -> str:
-    return f"{code[:4]}-{code[4:]}"
 
 
 def parse_code(text: str) -> str:

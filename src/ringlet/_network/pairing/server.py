@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import secrets
 import socket
 from collections.abc import Callable, Sequence
 
@@ -13,7 +14,7 @@ from ringlet._network.addresses import CONTROL_PORTS, Endpoint
 from ringlet._network.discovery.mdns import Mdns
 from ringlet._network.interfaces import local_addresses
 from ringlet._network.pairing import handshake
-from ringlet._network.pairing.handshake import MAX_ATTEMPTS, Attempt
+from ringlet._network.pairing.handshake import CODE_DIGITS, MAX_ATTEMPTS, Attempt
 from ringlet._network.security.cluster_key import ClusterKey, note_key_shared
 from ringlet._network.tasks import Tasks
 from ringlet._network.transport.listeners import listen
@@ -26,7 +27,7 @@ class PairingServer:
     """Good for one machine and `MAX_ATTEMPTS` attempts. `tell` gets lines for the user."""
 
     def __init__(self, key: ClusterKey, tell: Callable[[str], None]) -> None:
-        self.code = handshake.new_code()
+        self.code = f"{secrets.randbelow(10**CODE_DIGITS):0{CODE_DIGITS}}"
         self._key, self._tell = key, tell
         self._id = os.urandom(handshake.OFFER_ID_SIZE)
         self._started = self._failed = 0

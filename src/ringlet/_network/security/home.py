@@ -28,14 +28,10 @@ def home() -> Path:
 def read_private(path: Path) -> bytes | None:
     """The file's bytes, cut just past `MAX_FILE_SIZE`, or None if there is no such file."""
     try:
-        # Without O_NONBLOCK, opening a named pipe would wait for ever.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise RingletError(f"{shown(path)} is not a regular file. Move it away and try again.")
-            return os.read(descriptor, MAX_FILE_SIZE + 1)
-        finally:
-            os.close(descriptor)
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a named pipe would wait for ever.
+            raise RingletError(f"{shown(path)} is not a regular file. Move it away and try again.")
+        with path.open("rb") as file:
+            return file.read(MAX_FILE_SIZE + 1)
     except FileNotFoundError:
         return None
     except OSError as error:

@@ -401,12 +401,10 @@ class Mesh:
         text = str(error)
         if isinstance(error, WrongKey):
             text = "has another cluster key. If it is yours, run `ringlet pair` on it and follow what it says"
-        if host not in self.incompatible and len(self.incompatible) < MAX_PEERS:
+        if new := host not in self.incompatible and len(self.incompatible) < MAX_PEERS:
             log.warning("%s %s", label or host, text)
-        if host in self.incompatible or len(self.incompatible) < MAX_PEERS:
-            self.incompatible[host] = (
-                f"{label} {text}" if label else self.incompatible.get(host, f"{host} {text}")
-            )
+        if new or (label and host in self.incompatible):
+            self.incompatible[host] = f"{label or host} {text}"
 
     def _refused(self, peer: Peer) -> None:
         self._look_at_interfaces()

@@ -108,12 +108,10 @@ class Transport:
         The default pair instead gives way to the next free pair of the range, and then to any free ports.
         """
         pairs = [(control_port, data_port)]
-        if control_port == CONTROL_PORT or data_port == DATA_PORT:
+        if control_port != data_port and (control_port == CONTROL_PORT or data_port == DATA_PORT):
             shifts = [2 * (control_port == CONTROL_PORT), 2 * (data_port == DATA_PORT)]
             pairs = [(control_port + shifts[0] * i, data_port + shifts[1] * i) for i in range(PORT_PAIRS)]
             pairs.append((0 if shifts[0] else control_port, 0 if shifts[1] else data_port))
-        if control_port == data_port != 0:
-            pairs = [(control_port, data_port)]
         for pair in pairs:
             try:
                 for port in pair[: 1 if pair[0] == pair[1] != 0 else 2]:

@@ -49,7 +49,6 @@ class Replication:
         self.whole = INITIAL
         #: The step that a loss would take the run back to.
         self.copied = 0
-        self.durable = host.snapshots.durable
         #: Copies in a row that did not arrive.
         self.failures = 0
         self._pending: Version | None = None
@@ -156,4 +155,4 @@ class Replication:
         """Write this member's own units to its checkpoint folder. It needs no other member."""
         if self._work:
             self._work.cancel()
-        self.saving.keep_live(losses if self.durable else [])
+        self.saving.keep_live(losses if self._snapshots.durable else [])

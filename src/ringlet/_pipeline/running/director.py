@@ -241,12 +241,10 @@ class Director:
         """These members cannot hold the model. They save it, and wait for another."""
         progress, shortage = self._placement.progress, printable(self._placement.shortage, 2000)
         limit, step = self._host.peers.settings.stall_timeout, progress.version.step
-        if not self._replication.hurry(attempt, None, progress.version, progress.losses):
-            if self._replication.failures < TRIES:
-                return
-            saved = ""
-        else:
-            saved = f" Step {step} is saved." if step and self._replication.durable else ""
+        whole = self._replication.hurry(attempt, None, progress.version, progress.losses)
+        if not whole and self._replication.failures < TRIES:
+            return
+        saved = f" Step {step} is saved." if whole and step and self._host.snapshots.durable else ""
         if not attempt.runner.membership.terms.elastic:
             raise Unanimous(RingletError(shortage + saved))
         if out_of_patience:

@@ -4,9 +4,6 @@ import hashlib
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import msgspec
-import numpy as np
-import torch
 from torch import Tensor
 
 from ringlet._errors import MismatchError, PeerLost, RingletError
@@ -15,14 +12,11 @@ from ringlet._node.loop_thread import POLL
 from ringlet._pipeline.host import BOX
 from ringlet._pipeline.running.attempts import Attempt
 from ringlet.torch._stage import devices, encoding
-from ringlet.torch._stage.units import bytes_of
 
 # Messages that may be on their way before `send` waits.
 WINDOW = 32
 # The label of the message by which a member that is out of memory ends the others' waits.
 _ALARM = ("alarm",)
-# A message's text: the type, the shape, and whether the tensor requires a gradient.
-_Text = tuple[str, list[int], bool]
 
 
 class Channel:
@@ -66,9 +60,7 @@ class Channel:
         copied, requires_grad = devices.to_host(tensor), tensor.requires_grad
 
         def post() -> Send:
-            values = encoding.encode(copied(), self._form) if self._form else copied()
-            content = np.frombuffer(bytes_of(values), np.uint8)
-            text = msgspec.json.encode([str(values.dtype), tuple(values.shape), requires_grad]).decode()
+            text, content = encoding.encode(copied(), self._form, requires_grad)
             request = Send(BOX, self._tag(label), to, 0, text, [content], len(content))
             self._mailbox.post(request)
             return request
@@ -91,11 +83,9 @@ class Channel:
             self.flush(WINDOW)
         message = self._expected.pop(self._tag(label)).outcome()
         try:
-            dtype, shape, requires_grad = msgspec.json.decode(message.header.text, type=_Text)
-            values = torch.from_numpy(message.content).view(encoding.DTYPES[dtype]).view(shape)
-        except (msgspec.DecodeError, KeyError, RuntimeError):
+            return encoding.decode(message.header.text, message.content)
+        except (ValueError, TypeError, KeyError, RuntimeError):
             raise MismatchError(f"{node.name(sender)} sent a tensor that cannot be read here.") from None
-        return encoding.decode(values) if self._form else values, requires_grad
 
     def flush(self, allowed: int = 0) -> None:
         """Wait until at most `allowed` messages have yet to arrive."""

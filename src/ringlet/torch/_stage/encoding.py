@@ -1,6 +1,6 @@
-"""Activations and their gradients in 16 or 8 bits, on their way between two stages.
+"""Tensors on their way between two stages, as they are or in 16 or 8 bits.
 
-A message is bytes: the length of a JSON head as a uint32, the head, and the values in the small form of
+A message's text is a JSON head. Its content is the tensor's bytes, or the values in the small form of
 `_kernels.packing`. Each micro-batch is new, so there is no error feedback.
 
 A language model has a few activations that are a thousand times the rest, and would round those to zero. So
@@ -17,47 +17,39 @@ from torch import Tensor
 
 from ringlet import _kernels
 from ringlet._dtypes import Array
-from ringlet._errors import MismatchError
 from ringlet._kernels.packing import BLOCK, packed_bytes
 from ringlet._wire import Count
 from ringlet.torch._stage.units import bytes_of
 
 _FLOAT32 = np.dtype(np.float32)
-DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _WIDTHS = {"bf16": 2, "int8": 1}
 OUTLIERS = 2
 
-# The form, or "" for the tensor's own bytes and its type and shape.
-_Head = tuple[str, str, list[Count]]
+# The form, or "" for the tensor's own bytes; its type and shape; and whether its sender wants a gradient.
+_Head = tuple[str, str, list[Count], bool]
 
 
-def encode(tensor: Tensor, form: str) -> Tensor:
-    """What the form would not make smaller stays exact."""
-    if not (tensor.is_floating_point() and tensor.numel() and tensor.itemsize > _WIDTHS[form]):
+def encode(tensor: Tensor, form: str | None, wants_gradient: bool) -> tuple[str, Array]:
+    """What the form would not make smaller stays exact, and is not copied."""
+    if not (form and tensor.is_floating_point() and tensor.numel() and tensor.itemsize > _WIDTHS[form]):
         form = ""
-    head = msgspec.json.encode((form, str(tensor.dtype), tuple(tensor.shape)))
-    values = tensor.detach().cpu().contiguous()
-    parts = _pack(values, form) if form else [bytes_of(values)]
-    start = np.frombuffer(len(head).to_bytes(4, "little") + head, np.uint8)
-    return torch.from_numpy(np.concatenate([start, *parts]))
+    text = msgspec.json.encode((form, str(tensor.dtype), tuple(tensor.shape), wants_gradient)).decode()
+    return text, _pack(tensor.detach(), form) if form else np.frombuffer(bytes_of(tensor), np.uint8)
 
 
-def decode(message: Tensor) -> Tensor:
-    try:
-        data: Array = message.numpy()
-        start = 4 + int.from_bytes(data[:4].tobytes(), "little")
-        form, dtype, shape = msgspec.json.decode(data[4:start].tobytes(), type=_Head)
-        if not form:
-            return message[start:].clone().view(DTYPES[dtype]).view(shape)
-        return _unpack(message[start:], form, shape).to(DTYPES[dtype]).contiguous().view(shape)
-    except (ValueError, TypeError, KeyError, RuntimeError):
-        raise MismatchError("Another stage sent a compressed tensor that cannot be read here.") from None
+def decode(text: str, content: Array) -> tuple[Tensor, bool]:
+    """Raises `ValueError`, `TypeError`, `KeyError` or `RuntimeError` for a damaged message."""
+    form, dtype, shape, wants_gradient = msgspec.json.decode(text, type=_Head)
+    data = torch.from_numpy(content).as_strided([len(content)], [1])  # An empty array's stride is 0.
+    values = _unpack(data, form, shape).to(_DTYPES[dtype]) if form else data.view(_DTYPES[dtype])
+    return values.contiguous().view(shape), wants_gradient
 
 
-def _pack(values: Tensor, form: str) -> list[Array | memoryview]:
+def _pack(values: Tensor, form: str) -> Array:
     rows, width, padded = _rows(form, list(values.shape))
     wide, parts = torch.zeros(rows, padded, dtype=torch.float32), []
-    wide[:, :width] = values.view(rows, width)
+    wide[:, :width] = values.reshape(rows, width)
     if form == "int8":
         blocks = wide.view(-1, BLOCK)
         places = blocks.abs().topk(OUTLIERS).indices
@@ -65,7 +57,7 @@ def _pack(values: Tensor, form: str) -> list[Array | memoryview]:
         blocks.scatter_(1, places, 0.0)
     packed, rest = np.empty((rows, packed_bytes(form, padded)), np.uint8), wide.numpy()
     _kernels.run(_kernels.code(f"pack_{form}", _FLOAT32), packed, rest, None, rest, rest.size)
-    return [*parts, packed[:, : packed_bytes(form, width)].reshape(-1)]
+    return np.concatenate([*parts, packed[:, : packed_bytes(form, width)].reshape(-1)])
 
 
 def _unpack(content: Tensor, form: str, shape: list[int]) -> Tensor:

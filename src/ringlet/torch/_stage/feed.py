@@ -48,7 +48,8 @@ class Feed:
 
 
 def digest_of_all(batches: Sequence[MicroBatch]) -> str:
-    return digest_of(tensor for batch in batches for tensor in batch.tensors)[:12]
+    tensors = (tensor for batch in batches for tensor in (batch.inputs, batch.targets, batch.mask))
+    return digest_of(tensor for tensor in tensors if tensor is not None)[:12]
 
 
 def _prepared(model: Model, batches: Any, what: str) -> list[MicroBatch]:

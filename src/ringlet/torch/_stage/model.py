@@ -30,8 +30,6 @@ class Model(ABC):
     activations: torch.dtype | None = None
     #: What must be equal wherever the trained tensors are used, in words.
     identity: dict[str, str]
-    #: From a value that older checkpoints have in their identity to today's.
-    former: dict[str, str]
 
     def __init__(self, device: torch.device, autocast: bool) -> None:
         self.device, self._autocast = device, autocast

@@ -64,7 +64,6 @@ class ModuleSequence(Model):
             "the modules": digest_of(shapes),
             "the initial weights": weights.digest if weights else digest_of(self._given),
         }
-        self.former = weights.former if weights else {}
         move_buffers(root, device)
 
     def prepare(self, batch: Any) -> MicroBatch:

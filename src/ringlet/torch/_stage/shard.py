@@ -12,8 +12,8 @@ from ringlet._pipeline.progress import Version
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.model import Model
 from ringlet.torch._stage.optimizer import Optimizer
-from ringlet.torch._stage.tensor_files import open_tensors, save_tensors
 from ringlet.torch._stage.units import Slot, Unit, digest_of
+from ringlet.torch._stage.weights import safetensors
 
 
 @contextlib.contextmanager
@@ -26,7 +26,8 @@ def reading_state(file: Path) -> Iterator[Callable[[str], Tensor]]:
             raise OSError(f"{name} does not match its digest")
         return tensor
 
-    with open_tensors(file) as tensors:
+    # Without a memory map, whose pages would count as this process's memory.
+    with safetensors() as library, library.safe_open(file, "pt", backend="pread") as tensors:
         digests = tensors.metadata() or {}
         yield read
 
@@ -96,7 +97,12 @@ class TorchShard:
 
     def capture(self, unit: int, *, copy: bool) -> Callable[[Path], None]:
         tensors = {name: tensor.detach().to("cpu", copy=copy) for name, tensor in self._state[unit].items()}
-        return lambda file: save_tensors(file, tensors, {name: digest_of([t]) for name, t in tensors.items()})
+
+        def save(file: Path) -> None:
+            with safetensors() as library:
+                library.torch.save_file(tensors, file, {name: digest_of([t]) for name, t in tensors.items()})
+
+        return save
 
     def size(self, unit: Unit) -> Size:
         trained = unit.trained_bytes
@@ -109,9 +115,10 @@ class TorchShard:
         """Those that are trained."""
         return {name: state[name] for state, name, slot in self._held() if slot.trained}
 
-    def moments(self) -> list[Tensor]:
+    def moments(self) -> list[list[Tensor]]:
         """The first moment of each weight, and then the next."""
-        return [tensor for moment in self._moments() for tensor in moment]
+        trained = [(state, name) for state, name, slot in self._held() if slot.trained]
+        return [[state[name + end] for state, name in trained] for end in self.optimizer.moments]
 
     def gradients(self) -> list[Tensor]:
         return [weight.grad for weight in self.weights().values() if weight.grad is not None]
@@ -140,12 +147,8 @@ class TorchShard:
         if weights := list(self.weights().values()):
             if scale != 1:
                 torch._foreach_mul_(self.gradients(), scale)
-            self.optimizer.update(weights, self._moments(), version.step, lr)
+            self.optimizer.update(weights, self.moments(), version.step, lr)
         self.version = version
-
-    def _moments(self) -> list[list[Tensor]]:
-        trained = [(state, name) for state, name, slot in self._held() if slot.trained]
-        return [[state[name + end] for state, name in trained] for end in self.optimizer.moments]
 
     def _held(self) -> list[tuple[dict[str, Tensor], str, Slot]]:
         """Each slot, after its unit's state and its name."""

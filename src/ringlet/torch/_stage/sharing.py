@@ -129,7 +129,8 @@ class Sharing:
 
     def _average_moments(self, attempt: Attempt, plan: Plan) -> None:
         shapes = self._trained_shapes() * len(self._shard.optimizer.moments)
-        self._average_if_apart(attempt, plan, self._shard.moments() if plan.units_of(attempt.me) else shapes)
+        moments = [tensor for moment in self._shard.moments() for tensor in moment]
+        self._average_if_apart(attempt, plan, moments if plan.units_of(attempt.me) else shapes)
 
     def _choices(self, attempt: Attempt, plan: Plan) -> tuple[Sequence[Rung], Traffic]:
         members = len(attempt.members) if len(plan.working) > 1 else 1

@@ -42,10 +42,6 @@ class _Step:
     #: The busiest member's.
     seconds: float = 0.0
 
-    @property
-    def count(self) -> int:
-        return sum(batch.count for batch in self.batches)
-
 
 @dataclass
 class _Work:
@@ -112,8 +108,8 @@ class TorchStage:
         if step.working:
             whole, lr = 1.0, step.lr
             if self.sharing.stream:  # This member steps along the mean over its own labels, if it has any.
-                whole, lr = step.count / max(step.own, 1), lr if step.own else 0.0
-                norm = whole * step.own_norm
+                whole = sum(batch.count for batch in step.batches) / max(step.own, 1)
+                lr, norm = lr if step.own else 0.0, whole * step.own_norm
             self.shard.update(version, lr, whole * (min(most / (norm + 1e-6), 1.0) if most else 1.0))
         self.sharing.end_step(step.own)
         self.sharing.note_step(step.plan, step.seconds)

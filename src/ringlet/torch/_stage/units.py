@@ -96,10 +96,6 @@ class MicroBatch:
     #: For each pair, the reference model's loss on the chosen example less that on the rejected.
     reference: Tensor | float = 0.0
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [self.inputs, self.targets] + ([] if self.mask is None else [self.mask])
-
 
 class Pass(NamedTuple):
     """How a micro-batch goes through the model."""

@@ -1,8 +1,9 @@
 """Where a model's initial tensors come from."""
 
+import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,16 @@ class StoredWeights(Weights):
         except OSError as error:
             raise RingletError(f"Cannot read the model's weights: {error}.") from None
         return data.view(getattr(torch, DTYPES[tensor.dtype])).reshape(tensor.shape)
+
+
+@contextlib.contextmanager
+def safetensors() -> Iterator[Any]:
+    """Only programs that make a pipeline need that package. Its errors become `OSError`."""
+    library, _ = require("safetensors", "torch"), require("safetensors.torch", "torch")
+    try:
+        yield library
+    except library.SafetensorError as error:
+        raise OSError(str(error)) from None
 
 
 def listed_only(source: Folder) -> StoredWeights:

@@ -12,8 +12,8 @@ from ringlet._recipe import Recipe, checked
 from ringlet._text import printable
 from ringlet.torch._stage.hf import architecture, lora
 from ringlet.torch._stage.hf.cuts import Layout
-from ringlet.torch._stage.tensor_files import load_tensors
 from ringlet.torch._stage.units import Slot, Unit
+from ringlet.torch._stage.weights import safetensors
 
 #: In a checkpoint's identity, unless they are all linear maps of the layers, with those of routers.
 TARGETS = "LoRA's targets"
@@ -27,7 +27,8 @@ def read_adapter(path: str | os.PathLike[str], given: dict[str, Any]) -> tuple[b
         folder = Path(path).expanduser()
         config = files.settings("adapter_config.json", (folder / "adapter_config.json").read_bytes())
         plain = config.get("init_lora_weights", True) in (True, False, "gaussian", "eva", "orthogonal")
-        tensors = load_tensors(data := (folder / "adapter_model.safetensors").read_bytes())
+        with safetensors() as library:
+            tensors = library.torch.load(data := (folder / "adapter_model.safetensors").read_bytes())
         if config.get("peft_type") != "LORA" or any(map(config.get, _VARIANTS)) or not (plain and tensors):
             raise ValueError("it is not peft's plain LoRA, with one rank and alpha, on an unchanged base")
         rank, alpha = checked("lora_rank", config.get("r")), checked("lora_alpha", config.get("lora_alpha"))
@@ -49,7 +50,9 @@ class Adapters:
     def __init__(
         self, root: Any, config: Any, layout: Layout, units: list[Unit], recipe: Recipe, start: bytes
     ) -> None:
-        self._start, self._seed = load_tensors(start) if start else {}, recipe.seed
+        with safetensors() as library:
+            self._start: dict[str, Tensor] = library.torch.load(start) if start else {}
+        self._seed = recipe.seed
         rank, saved = recipe.lora_rank or 0, architecture.as_saved(root, config)
         layers, alpha = architecture.layers_of(saved), recipe.lora_alpha or lora.SCALE * rank
         named, targets = lora.candidates(saved, layers), self._choose(saved, layers, recipe)

@@ -52,7 +52,6 @@ class LanguageModel(Model):
             "config.json": digest_of_settings(weights.config),
             "lora_rank": str(lora_rank),
         }
-        self.former = weights.former
         self.layout = layout
         self.tied = bool(layout.before & layout.after)
         # Stored buffers outside the layers. They are small, and `fetch` reads them on every machine.
