@@ -226,13 +226,15 @@ class DataPlane:
     def deliver(self, operation, result):
         view, self._kept, frozen = self._made
         self._world.monitor.completed(self._node, view, result.number, operation.cells, self._kept, frozen)
-        self._node.settle()
+        if not self.runner.membership.calm:
+            self._node.settle()
         return self._kept
 
     def _ask(self, peer, view):
         """As the stall detector does."""
         theirs = peer.membership()
         if self._node.reaches(peer) and theirs and theirs.view.group == view.group and not theirs.frozen:
+            peer.core.tick(peer.now())
             theirs.compare_call(view.epoch, self.runner.call())
             if theirs.frozen:
                 self._world.clock.after(0, peer.wake)

@@ -51,6 +51,7 @@ class Node(Driver):
     def call(self, change):
         if self.discarded:
             return None
+        self.core.tick(self.now())
         outcome = change()
         self.settle()
         return outcome
@@ -80,14 +81,15 @@ class Node(Driver):
     # For the world.
 
     def wake(self):
+        """Only the program's thread, so a membership that is calm stays so."""
         if self.running:
-            self._after_event()
+            self._after_event(quiet=bool(self.membership() and self.membership().calm))
 
     def readable(self, pipe):
         if self.paused:
             self._unread.append(pipe)
         elif self.alive and pipe.link is None:
-            self._after_event()
+            self.wake()
         elif self.alive:
             self._catch_up()
             if self._read(pipe.link, pipe.source, pipe.landed.popleft()):
@@ -95,6 +97,7 @@ class Node(Driver):
 
     def refused(self, peer):
         if not self.core.liveness.dead(peer):
+            self.core.tick(self.now())
             self.core.died(peer, "has died")
             self._after_event()
 
@@ -171,12 +174,12 @@ class Node(Driver):
 
     def _catch_up(self):
         """An idle core's time is up to one slow tick old."""
-        if self.local_time - self.now() > 0.25:
-            self.core.tick(self.local_time)
+        self.core.tick(self.local_time if self.local_time - self.now() > 0.25 else self.now())
 
-    def _after_event(self):
-        self._catch_up()
-        self.settle()
+    def _after_event(self, quiet=False):
+        if not quiet:
+            self._catch_up()
+            self.settle()
         self._active_at = self.world.clock.now
         self.world.trace.append(self.id)
         self._drive()

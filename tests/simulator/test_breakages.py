@@ -29,6 +29,10 @@ def skip_the_freeze_check(patch):
     patch.setattr(membership.Membership, "complete", complete)
 
 
+def forget_what_was_finished_while_calm(patch):
+    patch.setattr(membership.Membership, "catch_up", lambda self: setattr(self, "calm", False))
+
+
 def write_partial_sums_into_the_result(patch):
     fold = Reduction.fold
 
@@ -129,6 +133,7 @@ def leave_the_step_out_of_signatures(patch):
 # Each mistake, the faults whose placing finds it, and the invariant that it breaks.
 BREAKAGES = [
     (skip_the_freeze_check, Setup("elastic", 3), ["reset"], 5),
+    (forget_what_was_finished_while_calm, Setup("elastic", 3), ["reset"], 5),
     (write_partial_sums_into_the_result, Setup("elastic", 3), ["pause"], 6),
     (gather_from_the_wrong_chunk, Setup("elastic", 3), ["crash"], 3),
     (ignore_accepted_views, Setup("elastic", 3), ["reset", "crash"], 1),

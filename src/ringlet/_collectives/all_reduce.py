@@ -6,7 +6,7 @@ Cost: see `exchange`, `doubling` and `ring`. Weights add one barrier's worth of 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import SupportsFloat
 
@@ -90,10 +90,10 @@ class AllReduce(Operation):
         self.summands = () if self._weight == 0 else sources
         if order:
             sources, targets = [sources[leaf] for leaf in order], [targets[leaf] for leaf in order]
-        self._sources, self._targets = sources, targets
+        self.sources, self._targets = sources, targets
 
     def run(self, comm: Communicator) -> int:
-        sources, weights = self._sources, None
+        sources, weights = self.sources, None
         if self._weight is not None:
             weights = share_weights(comm, self._weight)
             if not any(weights):
@@ -106,6 +106,15 @@ class AllReduce(Operation):
         if weights or self.nbytes > DOUBLING_LIMIT:
             settle_ring(comm, self.nbytes)
         return comm.run(comm.plan(reduce_everywhere, self._form), sources, weights=weights)
+
+    def prepare(self, comm: Communicator) -> Callable[..., int] | None:
+        """Once it is delivered: let go of the arrays, and give `Communicator.bind` for others like them.
+
+        None if the plan may yet change in this epoch, as that of a ring does when it is settled.
+        """
+        self.sources = self.summands = self._targets = ()
+        self.signature, lasting = self._call.signature, comm.size < 3 or self.nbytes <= DOUBLING_LIMIT
+        return comm.bind(comm.plan(reduce_everywhere, self._form)) if lasting else None
 
     def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
         if self._weight is not None and not result:

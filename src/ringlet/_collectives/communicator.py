@@ -174,18 +174,19 @@ class Communicator:
         """
         if not plan.peers <= self._linked:
             self._link(sorted(plan.peers - self._linked))
+        coefficients = plan.coefficients if weights is None else table(plan.rows, weights)
+        buffers = [*self.workspace.reserve(plan.result_bytes, plan.staging_bytes), *extras]
         self._flags = self._executor.run(
-            plan,
-            plan.coefficients if weights is None else table(plan.rows, weights),
-            inputs,
-            self.workspace.buffers(plan.result_bytes, plan.staging_bytes) + extras,
-            self._number,
-            self._signature,
-            self._flags,
-            self._first,
+            plan, coefficients, buffers, inputs, self._number, self._signature, self._flags, self._first
         )
         self._first = False
         return plan.result_bytes
+
+    def bind(self, plan: Plan) -> Callable[..., int] | None:
+        """The executor, lacking only what differs between runs of `plan`. None unless its links are open."""
+        buffers = self.workspace.reserve(plan.result_bytes, plan.staging_bytes)
+        bound = partial(self._executor.run, plan, plan.coefficients, buffers)
+        return bound if plan.peers <= self._linked else None
 
     def _link(self, ranks: Sequence[int]) -> None:
         for rank, session in zip(ranks, self._connect(ranks), strict=True):

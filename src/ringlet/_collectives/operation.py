@@ -1,7 +1,7 @@
 """One member's part in one collective call, from its arguments to its result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ringlet._collectives.calls import Call
@@ -13,8 +13,11 @@ from ringlet._dtypes import Array
 class Operation(ABC):
     """`begin` is called once, `run` any number of times, and `deliver` once after some member's run ended."""
 
-    # What this member adds to a reduction, in the order of the call's leaves.
+    # The arrays that its plans read, and what it adds to a reduction, in the order of the call's leaves.
+    sources: Sequence[Array] = ()
     summands: Sequence[Array] = ()
+    # Set by a caller that will look for the operation under this key, to repeat it on another array.
+    repeat_key: Hashable = None
 
     def __init__(self, call: Call) -> None:
         self._call = call

@@ -65,9 +65,11 @@ class PythonExecutor:
     def link(self, rank: int, session: Session) -> None:
         self.links[rank] = _Link(session.sock, session.sock.fileno(), *session.ciphers())
 
-    def run(self, plan: Plan, coefficients: bytes, inputs: Sequence[Array], *rest: Any) -> int:
+    def run(
+        self, plan: Plan, coefficients: bytes, buffers: list[memoryview], inputs: Sequence[Array], *rest: Any
+    ) -> int:
         """`rest` are the further fields of a `_Run`. Returns the OR of the flags seen."""
-        run = _Run(self, coefficients, Concatenation(inputs), *rest)
+        run = _Run(self, coefficients, Concatenation(inputs), buffers, *rest)
         try:
             run.drive(plan)
         finally:
@@ -80,7 +82,7 @@ class _Run:
     executor: PythonExecutor
     coefficients: bytes
     inputs: Concatenation
-    buffers: tuple[memoryview, ...]
+    buffers: list[memoryview]
     number: int
     signature: int
     flags: int

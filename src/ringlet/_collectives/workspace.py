@@ -18,26 +18,27 @@ def _anonymous_memory(nbytes: int) -> mmap.mmap:
 class Workspace:
     """`read` may be called from any thread, the rest from the one that runs operations."""
 
-    _staging: memoryview
     _personal: memoryview
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        # RESULT and STAGING. It is always this list, and neither shrinks before `close`.
+        self.buffers: list[memoryview] = []
         self._empty()
 
     def result(self, nbytes: int) -> memoryview:
         """The start of RESULT. Growing it keeps its contents, but spoils the views handed out before."""
         if nbytes > self._used:
             self._grow(nbytes)
-        return self._result[:nbytes]
+        return self.buffers[0][:nbytes]
 
-    def buffers(self, result_bytes: int, staging_bytes: int) -> tuple[memoryview, memoryview]:
-        """RESULT and STAGING, of at least these sizes. STAGING has no particular contents."""
+    def reserve(self, result_bytes: int, staging_bytes: int) -> list[memoryview]:
+        """`buffers`, of at least these sizes. STAGING has no particular contents."""
         if result_bytes > self._used:
             self._grow(result_bytes)
-        if staging_bytes > len(self._staging):
-            self._staging = memoryview(_anonymous_memory(staging_bytes))
-        return self._result, self._staging
+        if staging_bytes > len(self.buffers[1]):
+            self.buffers[1] = memoryview(_anonymous_memory(staging_bytes))
+        return self.buffers
 
     def personal(self, nbytes: int) -> memoryview:
         """For an outcome that is copied to the caller: new memory would cost a page fault for every page."""
@@ -50,7 +51,7 @@ class Workspace:
         with self._lock:
             if not 0 <= offset <= offset + nbytes <= self._used:
                 raise ValueError(f"the result has {self._used} bytes, not {nbytes} from {offset} on")
-            return bytes(self._result[offset : offset + nbytes])
+            return bytes(self.buffers[0][offset : offset + nbytes])
 
     def close(self) -> None:
         """Give the memory back, as soon as no view of it is left."""
@@ -59,14 +60,14 @@ class Workspace:
 
     def _empty(self) -> None:
         self._memory = _anonymous_memory(_SKEW)
-        self._result = memoryview(self._memory)[_SKEW:]
-        self._staging = self._personal = memoryview(bytearray())
+        self._personal = memoryview(bytearray())
+        self.buffers[:] = memoryview(self._memory)[_SKEW:], self._personal
         self._used = 0
 
     def _grow(self, nbytes: int) -> None:
         with self._lock:
-            if nbytes > len(self._result):
-                memory = _anonymous_memory(_SKEW + max(nbytes, 2 * len(self._result)))
+            if nbytes > len(self.buffers[0]):
+                memory = _anonymous_memory(_SKEW + max(nbytes, 2 * len(self.buffers[0])))
                 if nbytes >= _PIECE and hasattr(mmap, "MADV_HUGEPAGE"):
                     with contextlib.suppress(OSError):  # a kernel without huge pages
                         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -76,7 +77,7 @@ class Workspace:
                     self._move(pieces, memory)
                 finally:
                     self._move(pieces, memory)
-                    self._memory, self._result = memory, memoryview(memory)[_SKEW:]
+                    self._memory, self.buffers[0] = memory, memoryview(memory)[_SKEW:]
             self._used = nbytes
 
     def _move(self, pieces: list[int], memory: mmap.mmap) -> None:

@@ -4,6 +4,8 @@ import enum
 from collections.abc import Callable
 from typing import SupportsFloat, TypeVar
 
+from numpy import ndarray
+
 from ringlet import _collectives
 from ringlet._arrays import Tree, flatten
 from ringlet._collectives import Operation
@@ -65,8 +67,14 @@ class Collectives:
         Works in place and returns `x`; immutable arrays come back as new ones. `weight` makes a mean
         weighted, and a zero total raises `ValueError` everywhere.
         """
+        dispatcher, key = self._dispatcher, None
+        if type(x) is ndarray and weight is None and compression is None and isinstance(op, str):
+            prepared = dispatcher.repeats.get(key := (op, x.shape, x.dtype))
+            if prepared is not None and x.flags.carray and dispatcher.repeat(prepared, x):
+                return x
         operation, tree = prepare_all_reduce(x, op, weight, compression)
-        result: T = self._dispatcher.run(operation, tree)
+        operation.repeat_key = key
+        result: T = dispatcher.run(operation, tree)
         return result
 
     def all_reduce_async(

@@ -3,10 +3,11 @@
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ringlet._collectives import Communicator, LinkBroken, Operation, Workspace
+from ringlet._collectives import AllReduce, Communicator, LinkBroken, Operation, Workspace
 from ringlet._group.connection_pool import ConnectionPool
 from ringlet._group.future import waited
 from ringlet._group.runner import Result, Runner
@@ -18,7 +19,7 @@ from ringlet._network.security.session import Session
 from ringlet._network.transport.stream import RECORD_SIZE, Stream
 from ringlet._network.transport.transport import Connection
 from ringlet._node.node import Node
-from ringlet._telemetry.stats import Stats
+from ringlet._telemetry.stats import Stats, Tally
 from ringlet._topology.tracker import TopologyTracker
 from ringlet._wire import ConnectionKind
 
@@ -29,6 +30,19 @@ ONE_FAULT = 1.0
 REPORT_EVERY = 30.0
 # An operation of this many bytes would spoil the measuring of paths, and gains by waiting for its outcome.
 WORTH_MEASURING = 1 << 20
+MAX_REPEATS = 256
+
+
+@dataclass(slots=True)
+class Repeat:
+    """A small all-reduce of one array, prepared to run again in one view. It is a runner's `Prepared`."""
+
+    view: View
+    execute: Callable[..., int]
+    operation: AllReduce
+    # As it is before a scope stamps it.
+    signature: int
+    tally: Tally
 
 
 class DataLinks:
@@ -45,16 +59,19 @@ class DataLinks:
         self._node, self._pool, self._tracker, self._stats = node, pool, tracker, stats
         self.runner = Runner(node, membership, self)
         self.stall_detector = StallDetector(node, self.runner, self.comm_of, self.connections)
-        self._workspace = Workspace()
+        self.workspace = Workspace()
+        # By the reduction, and the array's shape and type.
+        self.repeats: dict[Hashable, Repeat] = {}
         self._epoch: tuple[View, Communicator] | None = None
         self._connections: dict[str, Connection] = {}
         # When the operation began, and its seconds of waiting for peers, less the communicator's own count.
-        self._started = self._waited = 0.0
-        self._restarts, self._next_report = 0, 0.0
+        self.started = self._waited = 0.0
+        # How often the operation that began at that time has had to start again.
+        self._restarts, self._restarted, self._next_report = 0, 0.0, 0.0
         self._repairs: set[Stream] = set()
 
     def prepare(self, operation: Operation) -> None:
-        self._started, self._restarts = time.perf_counter(), 0
+        self.started = time.perf_counter()
         if operation.nbytes >= WORTH_MEASURING:
             self._tracker.wait(lambda: self.runner.membership.frozen or self.runner.stopped)
 
@@ -72,7 +89,7 @@ class DataLinks:
                 result = await stream.receive_value(Result)
                 if result.number != number:
                     raise ConnectionError(f"it holds result {result.number}, not {number}")
-                await stream.receive_into(self._workspace.result(result.nbytes))
+                await stream.receive_into(self.workspace.result(result.nbytes))
             return result
 
         try:
@@ -86,38 +103,41 @@ class DataLinks:
     def count_retry(self) -> None:
         self._stats.retries += 1
         self._restarts += 1
-        if self._restarts == 1:
+        if self._restarted != self.started:
+            self._restarts, self._restarted = 1, self.started
             self._next_report = time.perf_counter() + ONE_FAULT
         elif (now := time.perf_counter()) >= self._next_report:
             self._next_report, node = now + REPORT_EVERY, self._node
             troubles = node.call(self.runner.membership.link_troubles)
             causes = [f"the link to {node.name(peer)} failed: {how}" for peer, how in troubles.items()]
             why = "; ".join(causes) or "a link failed at another member, or the members changed"
-            label, seconds = self.runner.label(), now - self._started
+            label, seconds = self.runner.label(), now - self.started
             log.warning(
                 "%s has had to start again %d times in %.0f s: %s", label, self._restarts, seconds, why
             )
 
     def deliver(self, operation: Operation, result: Result) -> Any:
         try:
-            return operation.deliver(self._workspace.result(result.nbytes), result.contributors)
+            return operation.deliver(self.workspace.result(result.nbytes), result.contributors)
         finally:
-            stats, seconds = self._stats, time.perf_counter() - self._started
-            stats.operations += 1
-            stats.input_bytes += operation.nbytes
-            stats.seconds += seconds
-            stats.seconds_by_method[operation.method] += seconds
+            stats, seconds = self._stats, time.perf_counter() - self.started
+            tally = stats.by_method[operation.method]
+            tally.operations += 1
+            tally.input_bytes += operation.nbytes
+            tally.seconds += seconds
             waited.seconds += seconds
             if stats.on_operation:
                 counted = self._epoch[1].waited if self._epoch else 0.0
                 group = self.runner.membership.view.group
-                stats.on_operation(group, result.number, operation, self._started, self._waited + counted)
+                stats.on_operation(group, result.number, operation, self.started, self._waited + counted)
                 self._waited = -counted
+            elif operation.repeat_key and isinstance(operation, AllReduce):
+                self._keep(operation)
 
     def close(self) -> None:
         """Only once no operation is in progress, and no member can want the last result."""
         self._end_epoch()
-        self._workspace.close()
+        self.workspace.close()
 
     # For the node's thread.
 
@@ -138,7 +158,7 @@ class DataLinks:
                     await stream.send_value(result)
                     for offset in range(0, result.nbytes, RECORD_SIZE):
                         size = min(RECORD_SIZE, result.nbytes - offset)
-                        await stream.send(self._workspace.read(offset, size))
+                        await stream.send(self.workspace.read(offset, size))
                     await stream.receive_value(bool)  # The member hangs up instead, once it has everything.
             finally:
                 self._repairs.discard(stream)
@@ -149,10 +169,20 @@ class DataLinks:
         queued = [platform.unacknowledged(session.sock) for session in sessions]
         return [*queued, *(stream.progress() for stream in self._repairs.copy())]
 
+    def _keep(self, operation: AllReduce) -> None:
+        epoch = self._epoch
+        if epoch and operation.nbytes < WORTH_MEASURING and (execute := operation.prepare(epoch[1])):
+            if len(self.repeats) >= MAX_REPEATS:
+                del self.repeats[next(iter(self.repeats))]
+            tally = self._stats.by_method[operation.method]
+            self.repeats[operation.repeat_key] = Repeat(
+                epoch[0], execute, operation, operation.signature, tally
+            )
+
     def _begin_epoch(self, view: View) -> Communicator:
         def check(rank: int, idle: float) -> None:
             self.runner.check()
-            age = time.perf_counter() - self._started
+            age = time.perf_counter() - self.started
             self.stall_detector.note_idle(view.members[rank] if rank >= 0 else None, idle, age)
 
         def connect(ranks: Sequence[int]) -> list[Session]:
@@ -174,7 +204,7 @@ class DataLinks:
             view.members,
             view.members.index(self._node.id),
             view.order,
-            self._workspace,
+            self.workspace,
             encrypt=view.encrypt,
             connect=connect,
             check=check,
@@ -187,6 +217,7 @@ class DataLinks:
 
     def _end_epoch(self) -> None:
         epoch, self._epoch = self._epoch, None
+        self.repeats.clear()
         if epoch:
             self._waited += epoch[1].waited
             self._stats.closed(epoch[1])

@@ -3,15 +3,19 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from time import perf_counter
 from typing import Any
 
 from ringlet._arrays import Tree
 from ringlet._collectives import Operation
+from ringlet._collectives.leaves import scatter
+from ringlet._dtypes import Array
 from ringlet._errors import RingletError
 from ringlet._group import failures
+from ringlet._group.data_links import Repeat
 from ringlet._group.engine import Engine
-from ringlet._group.future import Future, wait_for
+from ringlet._group.future import Future, wait_for, waited
 from ringlet._group.operation_queue import OperationQueue
 from ringlet._group.runner import Runner
 from ringlet._membership.driver import GroupHandle
@@ -33,7 +37,9 @@ class Dispatcher:
     def __init__(self, engine: Engine, membership: GroupHandle | None) -> None:
         self.engine, self.node = engine, engine.node
         self.queue = OperationQueue(self.members, self.node.thread.is_current)
-        self._runner = engine.add_runner(membership) if membership else None
+        self._runner: Runner | None = None
+        self.repeats: dict[Hashable, Repeat] = {}
+        self.attach(membership)
         self._described: tuple[tuple[str, ...], tuple[Member, ...]] = ((), ())
         self._subgroups: list[Dispatcher] = []
         # The blocking calls in progress, by their threads.
@@ -81,6 +87,32 @@ class Dispatcher:
         finally:
             self._callers.pop(caller, None)
 
+    def repeat(self, prepared: Repeat, array: Array) -> bool:
+        """`run` and `DataLinks.deliver` in one, as a small call feels each function. False if it must wait."""
+        queue, callers, links, operation = self.queue, self._callers, self._links, prepared.operation
+        if callers or queue.waiting or queue.deferred.pending or links.runner.stopped:
+            return False
+        with queue.running:
+            try:
+                callers[0] = operation
+                links.started = started = perf_counter()
+                operation.sources = operation.summands = arrays = (array,)
+                operation.signature = prepared.signature
+                links.runner.complete(operation, prepared)
+                scatter(links.workspace.buffers[0], arrays)
+            except KeyboardInterrupt as error:
+                links.runner.abandon(error)
+                raise
+            finally:
+                operation.sources = operation.summands = ()
+                callers.pop(0, None)
+            tally, seconds = prepared.tally, perf_counter() - started
+            tally.operations += 1
+            tally.input_bytes += operation.nbytes
+            tally.seconds += seconds
+        waited.seconds += seconds
+        return True
+
     def submit(self, operation: Operation, tree: Tree | None = None, refit: Refit = None) -> Future[Any]:
         if self.runner(operation.kind).stopped:
             self._perform(operation, tree, None)  # It raises, saying why.
@@ -93,7 +125,9 @@ class Dispatcher:
         ended, self._runner = self._runner, None
         if ended:
             self.engine.retire(ended)
-        self._runner = self.engine.add_runner(membership) if membership else None
+        if membership:
+            self._links = links = self.engine.add_runner(membership)
+            self._runner, self.repeats = links.runner, links.repeats
 
     def subgroup(self, name: str, ranks: Sequence[int]) -> "Dispatcher":
         """A fixed group of these ranks, this one among them. Each calls this with the same arguments."""

@@ -95,11 +95,11 @@ class Engine:
             links = membership and self._links_of(membership.view.group)
             return links.stall_detector.laggards() if links else []
 
-    def add_runner(self, membership: GroupHandle) -> Runner:
+    def add_runner(self, membership: GroupHandle) -> DataLinks:
         links = DataLinks(self.node, membership, self._pool, self.tracker, self.stats)
         # Replaced and never changed, as the node's thread reads it.
         self._links = self._links | {links.runner: links}
-        return links.runner
+        return links
 
     def retire(self, runner: Runner) -> None:
         """Free a runner whose membership has ended, and which is running nothing."""

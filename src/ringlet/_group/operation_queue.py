@@ -76,7 +76,7 @@ class OperationQueue:
         # Held by whichever thread is running a job.
         self.running = threading.RLock()
         # The futures that are not yet done. While there is none, a blocking call runs on its caller's thread.
-        self._waiting: deque[Future[Any]] = deque()
+        self.waiting: deque[Future[Any]] = deque()
         self._sends: weakref.WeakSet[Unqueued] = weakref.WeakSet()
         self._submitting = threading.RLock()
         self._operations, self._callbacks = Worker("ringlet-operations"), Worker("ringlet-callbacks")
@@ -93,19 +93,19 @@ class OperationQueue:
 
     def must_wait(self) -> bool:
         """Whether a job of the calling thread would come after queued ones."""
-        return bool(self._waiting) and not self.in_job()
+        return bool(self.waiting) and not self.in_job()
 
     def submit(self, job: Callable[[], Any], *, tied: bool = False) -> Future[Any]:
         """A `tied` job returns a function, which gives the result and runs on a thread of the program."""
         future = self._new_future(tied)
         with self._submitting:
             try:
-                self._waiting.append(future)
+                self.waiting.append(future)
                 self._operations.submit(lambda: self._run(job, future, tied))
             except BaseException as error:
                 # Ctrl-C: the job may not be queued, and then a later call would wait for it for good.
-                if future in self._waiting:
-                    self._waiting.remove(future)
+                if future in self.waiting:
+                    self.waiting.remove(future)
                     future.set_exception(error)
                 raise
         return future
@@ -121,7 +121,7 @@ class OperationQueue:
 
     def drain(self, timeout: float) -> bool:
         """Wait until the jobs and sends that were started are done, however they end, and say if they are."""
-        deadline, futures = time.monotonic() + timeout, [*self._waiting.copy()] if self.must_wait() else []
+        deadline, futures = time.monotonic() + timeout, [*self.waiting.copy()] if self.must_wait() else []
         wait_for(futures, timeout)
         with self._submitting:
             sends = list(self._sends)
@@ -129,10 +129,10 @@ class OperationQueue:
         return sent and all(future.done() for future in futures)
 
     def finish_jobs(self) -> None:
-        while self._waiting:
-            wait_for([*self._waiting.copy()])
+        while self.waiting:
+            wait_for([*self.waiting.copy()])
         if self.deferred.pending:
-            with self.running:  # The last job may have left `_waiting`, and not yet completed its future.
+            with self.running:  # The last job may have left `waiting`, and not yet completed its future.
                 self.deferred.collect()
 
     def close(self, timeout: float) -> None:
@@ -152,17 +152,17 @@ class OperationQueue:
 
     def _run(self, job: Callable[[], Any], future: Future[Any], tied: bool) -> None:
         with self._submitting:
-            if future not in self._waiting:
+            if future not in self.waiting:
                 return
         with self.running:
             try:
                 result = job()
                 future.members = self._members()
             except BaseException as error:
-                self._waiting.remove(future)
+                self.waiting.remove(future)
                 future.set_exception(error)
             else:
-                self._waiting.remove(future)
+                self.waiting.remove(future)
                 if tied and isinstance(future, DeferredFuture):
                     future.defer(result)
                 else:

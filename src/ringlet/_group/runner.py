@@ -1,5 +1,6 @@
 """The decisions that make an operation all or nothing through any change of view. There is no I/O here."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from ringlet._collectives import LinkBroken, Missing, Operation, SignatureDiffers
@@ -39,6 +40,14 @@ class DataPlane(Protocol):
         """Hand the committed result to the caller."""
 
 
+class Prepared(Protocol):
+    """An operation's one plan in one view, whose result is as large as its input."""
+
+    view: View
+    #: Takes the inputs, the number, the signature, the flags and True, and returns all members' flags.
+    execute: Callable[..., int]
+
+
 class Scope(Protocol):
     """A stretch of operations, such as a training step. It signals to the other members on their records."""
 
@@ -67,6 +76,7 @@ class Runner:
         self.members, self._number = first.members, max(first.done)
         self._view: View | None = None
         self._current: Operation | None = None
+        # The result in the data plane. It is asked for only if a view says that this member completed it.
         self.latest: Result | None = None
         self._scope: Scope | None = None
         # Why no more operations can run here, if none can.
@@ -84,13 +94,53 @@ class Runner:
         if self.stopped:
             raise failures.stopped(operation.kind, self.stopped)
         operation.begin(self.members)
-        if scope := self._scope:
+        result = self.complete(operation)
+        try:
+            return self._data.deliver(operation, result)
+        except Missing as error:
+            lost = self._node.names(error.members) or "a member"
+            raise PeerLost(
+                f"{operation.kind} #{result.number} cannot be done without {lost}, which is no longer in the "
+                "group. Call it again with the present ranks."
+            ) from None
+
+    def complete(self, operation: Operation, prepared: Prepared | None = None) -> Result:
+        """`run`, short of the delivery. `prepared` stands in for the data plane while its view lasts."""
+        membership, scope, view = self.membership, self._scope, self._view
+        if scope:
             scope.stamp(operation)
         try:
-            self._data.prepare(operation)
+            if prepared is None:
+                self._data.prepare(operation)
             self._number = number = self._number + 1
             self._current = operation
-            result = self._complete(number, operation)
+            if view is None or not (membership.calm or membership.is_running(view, number)):
+                view = self._await_view(after=None)
+            while True:
+                try:
+                    flags = scope.flags() if scope else 0
+                    if prepared is not None and prepared.view is view:
+                        flags = prepared.execute(operation.sources, number, operation.signature, flags, True)
+                        result = Result(number, operation.nbytes, flags, view.members)
+                    elif number <= max(view.done):
+                        holders = view.holders()
+                        holder = holders[(view.members.index(self._node.id) + view.epoch) % len(holders)]
+                        result = self._data.fetch(view, holder, number)
+                    else:
+                        result = self._data.execute(view, operation, number, flags)
+                    self.latest, membership.finished = result, number
+                    if membership.calm or self._commit(number, view):
+                        break
+                except _EpochOver:
+                    pass
+                except SignatureDiffers:
+                    self._node.post(membership.calls_differ, view.epoch)
+                except LinkBroken as error:
+                    self._node.post(
+                        membership.link_failed, view.epoch, view.members[error.rank], error.reason
+                    )
+                self._data.count_retry()
+                view = self._await_view(after=view)
         except RingletError:
             raise
         except BaseException as error:
@@ -101,14 +151,7 @@ class Runner:
         self.members = result.contributors
         if scope:
             scope.completed(operation, result)
-        try:
-            return self._data.deliver(operation, result)
-        except Missing as error:
-            lost = self._node.names(error.members) or "a member"
-            raise PeerLost(
-                f"{operation.kind} #{number} cannot be done without {lost}, which is no longer in the group. "
-                "Call it again with the present ranks."
-            ) from None
+        return result
 
     def call(self, detailed: bool = False) -> Call | None:
         """The operation in progress."""
@@ -149,33 +192,12 @@ class Runner:
         self.interrupted = not isinstance(cause, Exception)
         self.leave()
 
-    def _complete(self, number: int, operation: Operation) -> Result:
-        membership, node, view = self.membership, self._node, self._view
-        if view is None or not membership.is_running(view, number):
-            view = self._await_view(after=None)
-        while True:
-            try:
-                if number <= max(view.done):
-                    holders = view.holders()
-                    holder = holders[(view.members.index(node.id) + view.epoch) % len(holders)]
-                    result = self._data.fetch(view, holder, number)
-                else:
-                    flags = self._scope.flags() if self._scope else 0
-                    result = self._data.execute(view, operation, number, flags)
-                with node.lock:
-                    if membership.complete(number, view.epoch):
-                        self.latest = result
-                        if membership.leavers:
-                            node.post(lambda: None)  # They are waiting to be told.
-                        return result
-            except _EpochOver:
-                pass
-            except SignatureDiffers:
-                node.post(membership.calls_differ, view.epoch)
-            except LinkBroken as error:
-                node.post(membership.link_failed, view.epoch, view.members[error.rank], error.reason)
-            self._data.count_retry()
-            view = self._await_view(after=view)
+    def _commit(self, number: int, view: View) -> bool:
+        with self._node.lock:
+            committed = self.membership.complete(number, view.epoch)
+            if committed and self.membership.leavers:
+                self._node.post(lambda: None)  # They are waiting to be told.
+            return committed
 
     def _await_view(self, after: View | None) -> View:
         membership, node, number, label = self.membership, self._node, self._number, self.label()

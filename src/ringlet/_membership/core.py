@@ -85,7 +85,10 @@ class Core:
     # What the network does.
 
     def tick(self, now: float) -> None:
+        """Every event begins with this."""
         self.liveness.now = now
+        for membership in self.memberships():
+            membership.catch_up()
 
     def link_up(self, peer: str) -> None:
         self.liveness.link_up(peer)

@@ -16,8 +16,12 @@ T = TypeVar("T")
 class GroupHandle(Protocol):
     """This node's place in one group, as `Membership` documents it.
 
-    Any thread may read it. Changes go through `Driver.post` or `Driver.call`; `complete` needs only the lock.
+    Any thread may read it. Changes go through `Driver.post` or `Driver.call`; `complete` needs only the lock,
+    and `finished` not even that.
     """
+
+    calm: bool
+    finished: int
 
     @property
     def view(self) -> View: ...

@@ -29,6 +29,10 @@ class Membership:
         self.terms = terms
         # The last operation completed. It never changes while frozen.
         self.done = view.done[view.members.index(context.me)]
+        # The core has had no event since an operation was completed, so another needs no decision. The
+        # runner then only notes it in `finished`, without the lock, and `catch_up` completes it.
+        self.calm = False
+        self.finished = self._caught_up = self.done
         self._pending: Callable[[bool], Call | None] = lambda detailed: None
         # Operations that failed because members made different calls, until the runner takes them.
         self._mismatches: dict[int, dict[str, str]] = {}
@@ -103,11 +107,22 @@ class Membership:
     def complete(self, number: int, epoch: int) -> bool:
         """Commit an operation whose result was made or fetched in `epoch`. False means try again."""
         if self.frozen or epoch != self.view.epoch:
-            return False
+            return number == self._caught_up
         self.done = number
         self._strikes.clear()
         self._departures.let_go(self.view.group, number)
+        self.calm = not (self.leavers or self._mismatches)
         return True
+
+    def catch_up(self) -> None:
+        """Before any event.
+
+        This clears `calm` and then reads `finished`, and the runner sets `finished` and then reads `calm`. So
+        an operation is completed here, or else the runner calls `complete`, or both.
+        """
+        was_calm, self.calm = self.calm, False
+        if was_calm and (number := self.finished) > self.done:
+            self.done = self._caught_up = number
 
     def park(self, step: int) -> None:
         self.parked = step

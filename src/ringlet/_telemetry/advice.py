@@ -86,7 +86,8 @@ class Adviser:
                 self.quiet, pause = await self._advise(share), RECENT
 
     def _totals(self) -> Period:
-        now, methods = self._stats.snapshot(), Counter(self._stats.seconds_by_method.copy())
+        now, tallies = self._stats.snapshot(), self._stats.by_method.copy()
+        methods = Counter({method: tally.seconds for method, tally in tallies.items()})
         counts = now.operations, now.input_bytes, now.sent_bytes, now.retries
         return Period(time.monotonic(), now.wire_seconds, *counts, methods)
 

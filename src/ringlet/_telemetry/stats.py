@@ -28,13 +28,22 @@ class Metrics:
     view_changes: int = 0
 
 
+@dataclass(slots=True)
+class Tally:
+    """The operations of one method."""
+
+    operations: int = 0
+    input_bytes: int = 0
+    seconds: float = 0.0
+
+
 class Stats:
     """The threads that run operations add to the counts, and any thread takes snapshots."""
 
     def __init__(self) -> None:
-        self.operations = self.input_bytes = self.retries = self.repairs = self.view_changes = 0
-        self.seconds = self.waited_seconds = 0.0
-        self.seconds_by_method: defaultdict[str, float] = defaultdict(float)
+        self.retries = self.repairs = self.view_changes = 0
+        self.waited_seconds = 0.0
+        self.by_method: defaultdict[str, Tally] = defaultdict(Tally)
         # Hears of each operation with a result: its group, its number, its start, and how long it waited.
         self.on_operation: Callable[[str, int, Operation, float, float], None] | None = None
         # A communicator keeps its own counts, which move here under the lock when it is closed.
@@ -54,8 +63,10 @@ class Stats:
     def snapshot(self) -> Metrics:
         with self._lock:
             sent, received, waited = self._plus(self._open)
-        moving, faults = max(self.seconds - waited, 0.0), (self.retries, self.repairs, self.view_changes)
-        return Metrics(self.operations, self.input_bytes, sent, received, waited, moving, *faults)
+        tallies, faults = self.by_method.copy().values(), (self.retries, self.repairs, self.view_changes)
+        counts = sum(each.operations for each in tallies), sum(each.input_bytes for each in tallies)
+        moving = max(sum(each.seconds for each in tallies) - waited, 0.0)
+        return Metrics(*counts, sent, received, waited, moving, *faults)
 
     def _plus(self, comms: list[Communicator]) -> tuple[int, int, float]:
         return (

@@ -120,19 +120,19 @@ static int read_bytes(PyObject *bytes, const char **start, size_t *count, size_t
 }
 
 static int borrow_buffers(Job *job, PyObject *buffers) {
-    Py_ssize_t count = PyTuple_Size(buffers);
+    Py_ssize_t count = PyList_Size(buffers);
     if (count < 0) return -1;
     if ((job->buffers = PyMem_Malloc((size_t)count * sizeof(Py_buffer))) == NULL) {
         PyErr_NoMemory();
         return -1;
     }
     for (Py_ssize_t i = 0; i < count; i++, job->buffer_count++)
-        if (PyObject_GetBuffer(PyTuple_GetItem(buffers, i), &job->buffers[i], PyBUF_SIMPLE) < 0) return -1;
+        if (PyObject_GetBuffer(PyList_GetItem(buffers, i), &job->buffers[i], PyBUF_SIMPLE) < 0) return -1;
     return 0;
 }
 
 static PyObject *run_plan(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    enum { EXECUTOR, CHECK, PLAN, COEFFICIENTS, INPUTS, BUFFERS, NUMBER, SIGNATURE, FLAGS, FIRST, ARGUMENTS };
+    enum { EXECUTOR, CHECK, PLAN, COEFFICIENTS, BUFFERS, INPUTS, NUMBER, SIGNATURE, FLAGS, FIRST, ARGUMENTS };
     if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "run_plan takes %d arguments", (int)ARGUMENTS);
     Job job = {.executor = PyCapsule_GetPointer(args[EXECUTOR], CAPSULE), .check = args[CHECK]};
     if (job.executor == NULL) return NULL;
