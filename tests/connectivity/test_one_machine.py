@@ -119,7 +119,7 @@ def test_a_segment_from_a_stranger_is_not_taken(either_system):
     def send_another(session):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock, tempfile.TemporaryFile() as file:
             file.truncate(shared_memory.SEGMENT_BYTES)
-            sock.connect(shared_memory._meeting_point(session)[0])
+            sock.connect(shared_memory._meeting_point(shared_memory._secret_of(session))[0])
             sock.send(b"no descriptor")
             socket.send_fds(sock, [bytes(32)], [file.fileno()])
 

@@ -2,7 +2,7 @@
 
 A weighted mean first shares the weights, as a round of the same operation, then travels as a running mean.
 
-Cost: see `exchange`, `doubling` and `ring`. Weights add one barrier's worth of hops.
+Cost: see `exchange`, `doubling`, `ring` and `add_in_place`. Weights add one barrier's worth of hops.
 """
 
 import math
@@ -18,9 +18,10 @@ from ringlet._collectives.communicator import Communicator
 from ringlet._collectives.doubling import doubling
 from ringlet._collectives.forms import Reduction
 from ringlet._collectives.leaves import scatter
+from ringlet._collectives.one_machine import add_in_place, common_memory
 from ringlet._collectives.operation import Operation
 from ringlet._collectives.plan import Builder
-from ringlet._collectives.ring import ring, settle_ring
+from ringlet._collectives.ring import SETTLE_FROM, ring, settle_ring
 from ringlet._collectives.two_hosts import exchange
 from ringlet._dtypes import Array
 from ringlet._numbers import plain, real
@@ -91,9 +92,10 @@ class AllReduce(Operation):
         if order:
             sources, targets = [sources[leaf] for leaf in order], [targets[leaf] for leaf in order]
         self.sources, self._targets = sources, targets
+        self._values: memoryview | None = None
 
     def run(self, comm: Communicator) -> int:
-        sources, weights = self.sources, None
+        sources, weights, self._values = self.sources, None, None
         if self._weight is not None:
             weights = share_weights(comm, self._weight)
             if not any(weights):
@@ -103,8 +105,12 @@ class AllReduce(Operation):
             if not self.nbytes:
                 comm.workspace.result(1)[0] = 0
                 return 1
-        if weights or self.nbytes > DOUBLING_LIMIT:
+        if self.nbytes >= SETTLE_FROM:
             settle_ring(comm, self.nbytes)
+            # Kept first, as a member may have all of the values and still be stopped in the last barrier.
+            if common := common_memory(comm, self.nbytes):
+                self._values = common
+                return comm.run(comm.plan(add_in_place, self._form), sources, (common,), weights)
         return comm.run(comm.plan(reduce_everywhere, self._form), sources, weights=weights)
 
     def prepare(self, comm: Communicator) -> Callable[..., int] | None:
@@ -113,10 +119,12 @@ class AllReduce(Operation):
         None if the plan may yet change in this epoch, as that of a ring does when it is settled.
         """
         self.sources = self.summands = self._targets = ()
-        self.signature, lasting = self._call.signature, comm.size < 3 or self.nbytes <= DOUBLING_LIMIT
+        self.signature = self._call.signature
+        lasting = self.nbytes < SETTLE_FROM if comm.size < 3 else self.nbytes <= DOUBLING_LIMIT
         return comm.bind(comm.plan(reduce_everywhere, self._form)) if lasting else None
 
     def deliver(self, result: memoryview, contributors: Sequence[str]) -> None:
+        result = self._values or result
         if self._weight is not None and not result:
             raise ValueError(f"{self.call}: every member's weight is 0, so there is no mean")
         scatter(result, self._targets)

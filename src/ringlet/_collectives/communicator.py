@@ -97,6 +97,8 @@ class Communicator:
         self.workspace = workspace
         self.machine = machine or self.members[rank]
         self.place = Place(rank, tuple(order), segment, window)
+        # The memory that all members map: empty until it is needed, and None if they can have none.
+        self.common: memoryview | None = None
         self._connect, self._interface = connect, interface
         self._counters = new_counters(self.size)
         self._executor = (

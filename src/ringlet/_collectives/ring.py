@@ -41,7 +41,7 @@ def ring(plan: Builder, form: Form) -> None:
     position, mates = next((at, ranks) for at, ranks in enumerate(machines) if place.rank in ranks)
     index = mates.index(place.rank)
     first, last = index == 0, index == len(mates) - 1
-    stripes, step = _cut(plan, form, size)
+    stripes, step = cut(plan, form, size)
     landing, encoded, *partials = (plan.slot(form.offset(step)) for _ in range(2 + place.window))
     proven = last  # Only the last has heard from everyone by the time that finished segments arrive.
 
@@ -113,7 +113,7 @@ def windows(count: int, window: int) -> list[range]:
     return [range(count * run // runs, count * (run + 1) // runs) for run in range(runs)]
 
 
-def _cut(plan: Builder, form: Form, size: int) -> tuple[int, int]:
+def cut(plan: Builder, form: Form, size: int) -> tuple[int, int]:
     """The number of stripes, and the units in a segment."""
     place = plan.place
     chunk = -(-form.units // size)
@@ -126,7 +126,7 @@ def _cut(plan: Builder, form: Form, size: int) -> tuple[int, int]:
 
 def settle_ring(comm: Communicator, nbytes: int) -> None:
     """Call before a plan that may be a ring. An epoch's members run the same calls, so all ask at once."""
-    if nbytes < SETTLE_FROM or comm.size < 3 or comm.place.both_ways is not None:
+    if nbytes < SETTLE_FROM or comm.size < 2 or comm.place.both_ways is not None:
         return
     ahead, behind = comm.interfaces([comm.place.neighbour(1), comm.place.neighbour(-1)])
     two_cables = bool(ahead and behind) and ahead != behind
@@ -140,3 +140,4 @@ def settle_ring(comm: Communicator, nbytes: int) -> None:
         comm.settle(False, tuple(machines.values()))
     else:
         comm.settle(bool(rows[:, 0].all()), ())
+        comm.common = memoryview(b"") if len(machines) == 1 else None

@@ -7,7 +7,7 @@ import threading
 _PIECE = 8 << 20
 # Large arrays start a few bytes into a page. Copying to one from the start of a page takes a slow path of
 # AMD's `rep movsb`, up to 15 times slower, so RESULT starts in the middle of a page.
-_SKEW = 2048
+SKEW = 2048
 
 
 def _anonymous_memory(nbytes: int) -> mmap.mmap:
@@ -43,7 +43,7 @@ class Workspace:
     def personal(self, nbytes: int) -> memoryview:
         """For an outcome that is copied to the caller: new memory would cost a page fault for every page."""
         if nbytes > len(self._personal):
-            self._personal = memoryview(_anonymous_memory(_SKEW + nbytes))[_SKEW:]
+            self._personal = memoryview(_anonymous_memory(SKEW + nbytes))[SKEW:]
         return self._personal[:nbytes]
 
     def read(self, offset: int, nbytes: int) -> bytes:
@@ -59,32 +59,32 @@ class Workspace:
             self._empty()
 
     def _empty(self) -> None:
-        self._memory = _anonymous_memory(_SKEW)
+        self._memory = _anonymous_memory(SKEW)
         self._personal = memoryview(bytearray())
-        self.buffers[:] = memoryview(self._memory)[_SKEW:], self._personal
+        self.buffers[:] = memoryview(self._memory)[SKEW:], self._personal
         self._used = 0
 
     def _grow(self, nbytes: int) -> None:
         with self._lock:
             if nbytes > len(self.buffers[0]):
-                memory = _anonymous_memory(_SKEW + max(nbytes, 2 * len(self.buffers[0])))
+                memory = _anonymous_memory(SKEW + max(nbytes, 2 * len(self.buffers[0])))
                 if nbytes >= _PIECE and hasattr(mmap, "MADV_HUGEPAGE"):
                     with contextlib.suppress(OSError):  # a kernel without huge pages
                         memory.madvise(mmap.MADV_HUGEPAGE)
                 # Ctrl-C must not leave half of the result in each buffer, so an interrupted move is finished.
-                pieces = list(range(0, _SKEW + self._used, _PIECE))
+                pieces = list(range(0, SKEW + self._used, _PIECE))
                 try:
                     self._move(pieces, memory)
                 finally:
                     self._move(pieces, memory)
-                    self._memory, self.buffers[0] = memory, memoryview(memory)[_SKEW:]
+                    self._memory, self.buffers[0] = memory, memoryview(memory)[SKEW:]
             self._used = nbytes
 
     def _move(self, pieces: list[int], memory: mmap.mmap) -> None:
         """Release each piece as soon as it is copied, so that the result is never resident twice."""
         while pieces:
             start = pieces[-1]
-            stop = min(start + _PIECE, _SKEW + self._used)
+            stop = min(start + _PIECE, SKEW + self._used)
             memory[start:stop] = memoryview(self._memory)[start:stop]
             pieces.pop()
             self._memory.madvise(mmap.MADV_DONTNEED, start, stop - start)

@@ -171,7 +171,7 @@ class DataLinks:
 
     def _keep(self, operation: AllReduce) -> None:
         epoch = self._epoch
-        if epoch and operation.nbytes < WORTH_MEASURING and (execute := operation.prepare(epoch[1])):
+        if epoch and (execute := operation.prepare(epoch[1])):
             if len(self.repeats) >= MAX_REPEATS:
                 del self.repeats[next(iter(self.repeats))]
             tally = self._stats.by_method[operation.method]

@@ -88,7 +88,7 @@ class Dispatcher:
             self._callers.pop(caller, None)
 
     def repeat(self, prepared: Repeat, array: Array) -> bool:
-        """`run` and `DataLinks.deliver` in one, as a small call feels each function. False if it must wait."""
+        """`run` and `DataLinks.deliver` in one, as a small call feels each frame. False if it must queue."""
         queue, callers, links, operation = self.queue, self._callers, self._links, prepared.operation
         if callers or queue.waiting or queue.deferred.pending or links.runner.stopped:
             return False
