@@ -92,12 +92,14 @@ def compare(teams, call, size, rounds):
 @list_option("--calls", ",".join(CALLS), one_of(CALLS), "Which calls.")
 @list_option("--sizes", "4K,1M,16M", parse_bytes, "Bytes in a rank's input.")
 @click.option("--rounds", type=click.IntRange(min=2), default=7, show_default=True)
-def main(calls, sizes, rounds):
+@click.option("--one-host", is_flag=True, help="Run both processes on one host.")
+def main(calls, sizes, rounds, one_host):
     harness.enter_private_network()
     with Lab() as lab:
-        hosts, store = lab.hosts(2), str(lab.directory / "store")
+        hosts, store = lab.hosts(1) * 2 if one_host else lab.hosts(2), str(lab.directory / "store")
         teams = {
-            name: [host.start(member, name, hosts.index(host), store) for host in hosts] for name in BACKENDS
+            name: [host.start(member, name, rank, store) for rank, host in enumerate(hosts)]
+            for name in BACKENDS
         }
         results = {call: [compare(teams, call, size, rounds) for size in sizes] for call in calls}
     header = ["", *map(format_bytes, sizes)]

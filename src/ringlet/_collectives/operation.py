@@ -13,12 +13,6 @@ from ringlet._dtypes import Array
 class Operation(ABC):
     """`begin` is called once, `run` any number of times, and `deliver` once after some member's run ended."""
 
-    # The arrays that its plans read, and what it adds to a reduction, in the order of the call's leaves.
-    sources: Sequence[Array] = ()
-    summands: Sequence[Array] = ()
-    # Set by a caller that will look for the operation under this key, to repeat it on another array.
-    repeat_key: Hashable = None
-
     def __init__(self, call: Call) -> None:
         self._call = call
         self.kind, self.signature = call.kind, call.signature
@@ -30,6 +24,10 @@ class Operation(ABC):
         self.leaves = call.leaves
         # The size of this member's input.
         self.nbytes = call.nbytes
+        # What this member adds to a reduction, in the order of the call's leaves.
+        self.summands: Sequence[Array] = ()
+        # Set by a caller that will look for the operation under this key, to repeat it on another array.
+        self.repeat_key: Hashable = None
 
     def adds_finite_values(self) -> bool:
         return not self.summands or all_finite(self.summands, self._call.exponents)

@@ -12,9 +12,8 @@ from dataclasses import replace
 from ringlet._collectives import LinkBroken
 from ringlet._membership.actions import Ended, Installed
 from ringlet._membership.view import View
-from ringlet._network import shared_memory
 from ringlet._network.transport.paths import MAX_STRIPED
-from ringlet._network.transport.transport import HANDSHAKE_TIMEOUT, Connection
+from ringlet._network.transport.transport import Connection
 from ringlet._node.node import News, Node
 from ringlet._wire import ConnectionKind
 
@@ -82,27 +81,12 @@ class ConnectionPool:
                     )
                 count += 1
         connection = await connector.open(member, ConnectionKind.RING, key + HAS_FURTHER * count)
-        await self._share_memory(connection)
         self._keep(replace(connection, tried=routes))
 
     async def _accept(self, connection: Connection) -> None:
         if len(connection.key) - len(connection.key.rstrip(HAS_FURTHER)) >= MAX_STRIPED:
             return connection.close()
-        with contextlib.suppress(OSError):
-            await self._share_memory(connection)
-            self._keep(connection)
-
-    async def _share_memory(self, connection: Connection) -> None:
-        """Closes the connection if it raises."""
-        ours, theirs = self._node.transport.info, connection.info
-        if ours.machine == theirs.machine and ours.compiled and theirs.compiled:
-            part = shared_memory.offer if ours.id < theirs.id else shared_memory.take
-            try:
-                async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                    connection.session.shared = await part(connection.session)
-            except BaseException:
-                connection.close()
-                raise
+        self._keep(connection)
 
     def _further_slots(self, slot: Slot) -> list[Slot]:
         key, member = slot

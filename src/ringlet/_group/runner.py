@@ -120,7 +120,7 @@ class Runner:
                 try:
                     flags = scope.flags() if scope else 0
                     if prepared is not None and prepared.view is view:
-                        flags = prepared.execute(operation.sources, number, operation.signature, flags, True)
+                        flags = prepared.execute(operation.summands, number, operation.signature, flags, True)
                         result = Result(number, operation.nbytes, flags, view.members)
                     elif number <= max(view.done):
                         holders = view.holders()

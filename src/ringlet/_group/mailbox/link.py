@@ -1,5 +1,6 @@
 """A connection that carries messages, as records, and never waits. `_PythonLink` has a twin in C."""
 
+import select
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -20,7 +21,7 @@ BURST = 4 << 20
 
 
 class Link(ABC):
-    """Always encrypted. One thread uses it at a time, and after any exception only closes it.
+    """Encrypted, or in shared memory. One thread uses it at a time, and after any exception only closes it.
 
     A **note** is a record that holds a `Header` or a `Receipt`. Calls raise `OSError` if the link is broken.
     """
@@ -42,6 +43,10 @@ class Link(ABC):
     def read(self, out: Array, start: int) -> int:
         """Open records into flat bytes from `start` on, and return how far those are filled."""
 
+    def expect(self, events: int) -> int:
+        """What to poll the socket for, so as to wake once the link has one of these `events`."""
+        return events
+
     def progress(self) -> object:
         """A value that changes while bytes arrive at the peer, or it answers. Any thread may ask."""
         return self._sent, self._notes, platform.unacknowledged(self.sock)
@@ -56,7 +61,16 @@ class _NativeLink(Link):
         aead = session.aead
         keys = [partial(records.record_key, aead, secret) for secret in session.take_secrets()]
         cipher, limits = (*aead.addresses, aead.tag_size), (records.RECORDS_PER_KEY, SNUG_PAYLOAD, BURST)
-        self._native, self._state = native, native.new_link(cipher, *keys, *limits, BadRecord)
+        self._native, self._shared = native, session.shared or ()
+        self._state = native.new_link(cipher, *keys, *limits, BadRecord, *self._shared)
+
+    def expect(self, events: int) -> int:
+        if not self._shared:
+            return events
+        ready = self._native.link_expect(
+            self._state, self.sock.fileno(), events & select.POLLOUT, events & select.POLLIN
+        )
+        return select.POLLIN | select.POLLOUT if ready else select.POLLIN  # The socket always has room.
 
     def write(self, note: bytes | None = None, content: Sequence[Array] = (), start: int = 0) -> int:
         fd = self.sock.fileno()

@@ -239,7 +239,7 @@ class Mailbox:
             for end in self._ends():
                 if (link := end.link) and (wanted := end.events(link)):
                     descriptor = link.sock.fileno()
-                    ends[descriptor], events[descriptor] = end, wanted
+                    ends[descriptor], events[descriptor] = end, link.expect(wanted)
         return ends, events
 
     def _ends(self) -> list[End]:

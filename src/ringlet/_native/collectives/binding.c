@@ -101,14 +101,8 @@ static PyObject *add_shared_link(PyObject *Py_UNUSED(module), PyObject *args) {
     int rank, fd, side;
     if (!PyArg_ParseTuple(args, "OiiOp:add_shared_link", &capsule, &rank, &fd, &segment, &side)) return NULL;
     Link *link = vacant_link(capsule, rank);
-    if (link == NULL || PyObject_GetBuffer(segment, &link->segment, PyBUF_WRITABLE) < 0) return NULL;
-    if ((size_t)link->segment.len != shared_link_bytes()) {
-        PyBuffer_Release(&link->segment);
-        return PyErr_Format(PyExc_ValueError, "a shared segment must have %zu bytes", shared_link_bytes());
-    }
+    if (link == NULL || shared_link_open(link, segment, side) < 0) return NULL;
     link->sockets[0] = fd;
-    link->side = side;
-    link->kind = &shared_link;
     Py_RETURN_NONE;
 }
 
@@ -136,9 +130,9 @@ static PyObject *run_plan(PyObject *Py_UNUSED(module), PyObject *const *args, Py
     if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "run_plan takes %d arguments", (int)ARGUMENTS);
     Job job = {.executor = PyCapsule_GetPointer(args[EXECUTOR], CAPSULE), .check = args[CHECK]};
     if (job.executor == NULL) return NULL;
-    job.number = PyLong_AsUnsignedLongLong(args[NUMBER]);
-    job.signature = PyLong_AsUnsignedLongLong(args[SIGNATURE]);
-    unsigned long long flags = PyLong_AsUnsignedLongLong(args[FLAGS]);
+    job.number = PyLong_AsUnsignedLongLongMask(args[NUMBER]);
+    job.signature = PyLong_AsUnsignedLongLongMask(args[SIGNATURE]);
+    unsigned long long flags = PyLong_AsUnsignedLongLongMask(args[FLAGS]);
     job.flags = (uint32_t)flags;
     job.unheard = args[FIRST] == Py_True;
     if (PyErr_Occurred()) return NULL;

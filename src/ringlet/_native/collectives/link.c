@@ -14,7 +14,13 @@ static ssize_t move_on_socket(Link *link, int lane, struct msghdr *message) {
     for (size_t i = 0; i < (size_t)message->msg_iovlen; i++)
         left -= message->msg_iov[i].iov_len = smaller(message->msg_iov[i].iov_len, left);
     int fd = current_socket(link, lane);
-    ssize_t count = lane == OUTBOUND ? sendmsg(fd, message, MSG_NOSIGNAL) : recvmsg(fd, message, 0);
+    void *first = message->msg_iov->iov_base;
+    size_t length = message->msg_iov->iov_len;
+    ssize_t count;
+    if (message->msg_iovlen > 1)
+        count = lane == OUTBOUND ? sendmsg(fd, message, MSG_NOSIGNAL) : recvmsg(fd, message, 0);
+    else /* These are quicker, as the kernel has no list of parts to fetch. */
+        count = lane == OUTBOUND ? send(fd, first, length, MSG_NOSIGNAL) : recv(fd, first, length, 0);
     if (count > 0) link->positions[lane] += (size_t)count;
     return count;
 }

@@ -47,7 +47,7 @@ struct Link {
 #define MSG_NOSIGNAL 0 /* macOS, where the socket has SO_NOSIGPIPE instead */
 #endif
 
-/* The size that a segment must have. */
-size_t shared_link_bytes(void);
+/* Needs the GIL. Returns 0, or -1 with an exception set. The caller sets the socket, and releases `segment`. */
+int shared_link_open(Link *link, PyObject *segment, int side);
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }

@@ -18,11 +18,21 @@ typedef struct {
 /* What one of the two members writes. */
 typedef struct {
     Counter moved[LANES]; /* bytes that it has put into its own buffer, and taken from the other's */
-    Counter asleep;
+    Counter asleep;       /* a bit for each lane that it waits on */
     _Alignas(4096) char buffer[CAPACITY];
 } Side;
 
-size_t shared_link_bytes(void) { return 2 * sizeof(Side); }
+int shared_link_open(Link *link, PyObject *segment, int side) {
+    if (PyObject_GetBuffer(segment, &link->segment, PyBUF_WRITABLE) < 0) return -1;
+    if ((size_t)link->segment.len != 2 * sizeof(Side)) {
+        PyBuffer_Release(&link->segment);
+        PyErr_Format(PyExc_ValueError, "a shared segment must have %zu bytes", 2 * sizeof(Side));
+        return -1;
+    }
+    link->side = side;
+    link->kind = &shared_link;
+    return 0;
+}
 
 static Side *own_side(const Link *link) { return (Side *)link->segment.buf + link->side; }
 
@@ -52,12 +62,13 @@ static ssize_t move(Link *link, int lane, struct msghdr *message) {
     }
     own->moved[lane].value = start + count;
     /* If the byte cannot be sent, the peer has others to read, or its poll reports the broken connection. */
-    if (other->asleep.value && atomic_exchange(&other->asleep.value, 0)) send(link->sockets[0], "", 1, MSG_NOSIGNAL);
+    if (other->asleep.value & 1u << !lane && atomic_exchange(&other->asleep.value, 0))
+        send(link->sockets[0], "", 1, MSG_NOSIGNAL);
     return (ssize_t)count;
 }
 
 static int begin_sleep(Link *link, int lane, size_t Py_UNUSED(wanted), struct pollfd *waker) {
-    own_side(link)->asleep.value = 1;
+    own_side(link)->asleep.value |= 1u << lane;
     *waker = (struct pollfd){.fd = link->sockets[0], .events = POLLIN};
     return movable(link, lane) == 0;
 }

@@ -1,4 +1,6 @@
-/* Seals, opens and moves the records of messages without the GIL. link.py has the contracts, and the twin. */
+/* Seals, opens and moves the records of messages without the GIL. link.py has the contracts, and the twin.
+ *
+ * Through shared memory, a note is a record in clear, and content is its bare bytes. */
 #include "../collectives/link.h"
 
 #include "../collectives/leaves.h"
@@ -23,23 +25,34 @@ typedef struct {
     size_t records_per_key, record_size, burst, room;
     unsigned long long sent;
     int marked; /* the socket's low-water mark is raised */
+    Link way;   /* only moves the bytes. Each call names the socket, which may have been closed. */
     PyObject *bad_record;
     /* Of the call in progress. It failed with an exception set, or else for `reason`, or else with `error`. */
-    int fd, error;
+    int error;
     const char *reason;
     PyThreadState *thread;
 } MessageLink;
 
 static const char CAPSULE[] = "ringlet.message_link";
 
+static int is_shared(const MessageLink *link) { return link->way.kind == &shared_link; }
+
 static Outcome refuse(MessageLink *link, const char *reason) {
     link->reason = reason;
     return FAILED;
 }
 
-/* macOS says ENOBUFS when it is briefly short of packet buffers. */
-static Outcome after_error(MessageLink *link) {
-    link->error = errno;
+/* One call for as much as the link takes or has, which it adds to `*position`. */
+static Outcome move(MessageLink *link, int lane, const char *bytes, size_t nbytes, size_t *position) {
+    struct iovec part = {(char *)bytes, nbytes};
+    ssize_t count = link->way.kind->move(&link->way, lane, &(struct msghdr){.msg_iov = &part, .msg_iovlen = 1});
+    if (count == 0) return refuse(link, "the peer closed the connection");
+    if (count > 0) {
+        *position += (size_t)count;
+        link->sent += lane == OUTBOUND ? (size_t)count : 0;
+        return READY;
+    }
+    link->error = errno; /* macOS says ENOBUFS when it is briefly short of packet buffers. */
     return errno == EAGAIN || errno == EINTR || errno == ENOBUFS ? BLOCKED : FAILED;
 }
 
@@ -68,10 +81,13 @@ static int has_room(const MessageLink *link, size_t length) {
 
 static Outcome seal(MessageLink *link, const char *payload, size_t length) {
     char *record = link->out.bytes + link->out.stop;
-    if (renew_key(link, &link->out) == FAILED) return FAILED;
     memset(record, 0, HEADER_SIZE);
     store_little(record, length, 4);
-    if (cipher_seal(&link->out.cipher, record, payload, length, record + HEADER_SIZE) < 0)
+    if (is_shared(link))
+        memcpy(record + HEADER_SIZE, payload, length);
+    else if (renew_key(link, &link->out) == FAILED)
+        return FAILED;
+    else if (cipher_seal(&link->out.cipher, record, payload, length, record + HEADER_SIZE) < 0)
         return refuse(link, "libsodium did not seal a record");
     link->out.stop += HEADER_SIZE + length + link->out.cipher.tag_size;
     return READY;
@@ -82,6 +98,7 @@ static Outcome seal_content(MessageLink *link, const Leaves *content, size_t *po
     char *gathered = link->out.bytes + link->out.stop + HEADER_SIZE;
     const char *in_place = leaves_find(content, *position, length);
     if (in_place == NULL) leaves_gather(content, *position, length, gathered);
+    if (is_shared(link)) return move(link, OUTBOUND, in_place ? in_place : gathered, length, position);
     *position += length;
     return seal(link, in_place ? in_place : gathered, length);
 }
@@ -89,10 +106,8 @@ static Outcome seal_content(MessageLink *link, const Leaves *content, size_t *po
 static Outcome flush(MessageLink *link) {
     Direction *out = &link->out;
     while (out->start < out->stop) {
-        ssize_t count = send(link->fd, out->bytes + out->start, out->stop - out->start, MSG_NOSIGNAL);
-        if (count < 0) return after_error(link);
-        out->start += (size_t)count;
-        link->sent += (size_t)count;
+        Outcome outcome = move(link, OUTBOUND, out->bytes + out->start, out->stop - out->start, &out->start);
+        if (outcome != READY) return outcome;
     }
     out->start = out->stop = 0;
     return READY;
@@ -103,11 +118,11 @@ static Outcome write_records(MessageLink *link, const char *note, size_t length,
                              size_t *position) {
     if (note != NULL && (length > link->record_size || !has_room(link, length)))
         return refuse(link, "a note is too long, or the peer reads none");
-    Outcome outcome = note != NULL ? seal(link, note, length) : flush(link);
+    Outcome outcome = note != NULL ? seal(link, note, length) : READY;
+    if (outcome == READY && (note == NULL || is_shared(link))) outcome = flush(link);
     for (size_t stop = smaller(content->nbytes, *position + link->burst); outcome == READY;) {
-        if (*position < stop && has_room(link, link->record_size) && seal_content(link, content, position) == FAILED)
-            return FAILED;
-        outcome = flush(link);
+        if (*position < stop && has_room(link, link->record_size)) outcome = seal_content(link, content, position);
+        if (outcome == READY) outcome = flush(link);
         if (*position >= stop) break;
     }
     return outcome;
@@ -116,7 +131,7 @@ static Outcome write_records(MessageLink *link, const char *note, size_t length,
 /* While the mark is raised, `poll` does not wake for every packet, and leaves the core to the training. */
 static void set_low_water(MessageLink *link, size_t nbytes) {
     int mark = (int)smaller(nbytes, HIGHEST_MARK);
-    setsockopt(link->fd, SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
+    setsockopt(link->way.sockets[0], SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
     link->marked = mark > 1;
 }
 
@@ -136,28 +151,27 @@ static Outcome fetch(MessageLink *link, size_t *length) {
         if (in->start > 0) memmove(in->bytes, in->bytes + in->start, have);
         in->start = 0;
         in->stop = have;
-        ssize_t count = recv(link->fd, in->bytes + have, missing ? missing + HEADER_SIZE : READ_AHEAD, 0);
-        if (count == 0) return refuse(link, "the peer closed the connection");
-        if (count < 0) {
-            Outcome outcome = after_error(link);
-            if (last_read < TRICKLE && missing >= TRICKLE) set_low_water(link, missing);
-            return outcome;
-        }
-        in->stop += last_read = (size_t)count;
+        size_t wanted = missing ? missing + HEADER_SIZE : READ_AHEAD;
+        if (is_shared(link)) wanted = missing ? missing : HEADER_SIZE - have;
+        Outcome outcome = move(link, INBOUND, in->bytes + have, wanted, &in->stop);
+        if (outcome == BLOCKED && last_read < TRICKLE && missing >= TRICKLE) set_low_water(link, missing);
+        if (outcome != READY) return outcome;
+        last_read = in->stop - have;
     }
 }
 
 /* A NULL `out` opens the record where it lies. */
 static Outcome open_record(MessageLink *link, size_t length, char *out) {
     char *record = link->in.bytes + link->in.start, *sealed = record + HEADER_SIZE;
-    if (renew_key(link, &link->in) == FAILED) return FAILED;
-    if (cipher_open(&link->in.cipher, record, sealed, length, out ? out : sealed) < 0)
+    if (!is_shared(link) && renew_key(link, &link->in) == FAILED) return FAILED;
+    if (!is_shared(link) && cipher_open(&link->in.cipher, record, sealed, length, out ? out : sealed) < 0)
         return refuse(link, "a record failed authentication: it was changed or replayed on the way");
     link->in.start += HEADER_SIZE + length + link->in.cipher.tag_size;
     return READY;
 }
 
 static Outcome read_records(MessageLink *link, char *out, size_t nbytes, size_t *position) {
+    if (is_shared(link) && *position < nbytes) return move(link, INBOUND, out + *position, nbytes - *position, position);
     for (size_t length, stop = smaller(nbytes, *position + link->burst); *position < stop; *position += length) {
         Outcome outcome = fetch(link, &length);
         if (outcome != READY) return outcome;
@@ -184,7 +198,7 @@ static PyObject *link_write(PyObject *Py_UNUSED(module), PyObject *args) {
     size_t position = (size_t)start;
     Outcome outcome = FAILED;
     if (leaves_borrow(&content, arrays, 0) == 0) {
-        link->fd = fd;
+        link->way.sockets[0] = fd;
         link->thread = PyEval_SaveThread();
         outcome = write_records(link, note, (size_t)length, &content, &position);
         PyEval_RestoreThread(link->thread);
@@ -199,7 +213,7 @@ static PyObject *link_read_note(PyObject *Py_UNUSED(module), PyObject *args) {
     int fd;
     if (!PyArg_ParseTuple(args, "O&i:link_read_note", as_link, &link, &fd)) return NULL;
     size_t length;
-    link->fd = fd;
+    link->way.sockets[0] = fd;
     link->thread = PyEval_SaveThread();
     Outcome outcome = fetch(link, &length);
     const char *note = link->in.bytes + link->in.start + HEADER_SIZE;
@@ -216,7 +230,7 @@ static PyObject *link_read(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t start;
     if (!PyArg_ParseTuple(args, "O&iw*n:link_read", as_link, &link, &fd, &out, &start)) return NULL;
     size_t position = (size_t)start;
-    link->fd = fd;
+    link->way.sockets[0] = fd;
     link->thread = PyEval_SaveThread();
     Outcome outcome = read_records(link, out.buf, (size_t)out.len, &position);
     PyEval_RestoreThread(link->thread);
@@ -224,20 +238,36 @@ static PyObject *link_read(PyObject *Py_UNUSED(module), PyObject *args) {
     return outcome == FAILED ? raise_failure(link) : PyLong_FromSize_t(position);
 }
 
+/* Returns whether a lane that is wanted can move now. If none can, the socket becomes readable once one can. */
+static PyObject *link_expect(PyObject *Py_UNUSED(module), PyObject *args) {
+    MessageLink *link;
+    int fd, wanted[LANES], ready = 0;
+    if (!PyArg_ParseTuple(args, "O&ipp:link_expect", as_link, &link, &fd, &wanted[OUTBOUND], &wanted[INBOUND]))
+        return NULL;
+    Link *way = &link->way;
+    way->sockets[0] = fd;
+    way->kind->end_sleep(way, INBOUND, 1);
+    for (int lane = 0; lane < LANES; lane++)
+        ready |= wanted[lane] && !way->kind->begin_sleep(way, lane, 1, &(struct pollfd){0});
+    return PyBool_FromLong(ready);
+}
+
 static void destroy(PyObject *capsule) {
     MessageLink *link = PyCapsule_GetPointer(capsule, CAPSULE);
     Py_DECREF(link->out.keys);
     Py_DECREF(link->in.keys);
     Py_DECREF(link->bad_record);
+    PyBuffer_Release(&link->way.segment);
     PyMem_Free(link);
 }
 
 static PyObject *new_link(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long encrypt, decrypt, tag_size;
-    PyObject *sending, *receiving, *bad_record;
+    PyObject *sending, *receiving, *bad_record, *segment = NULL;
+    int side = 0;
     Py_ssize_t records_per_key, record_size, burst;
-    if (!PyArg_ParseTuple(args, "(KKK)OOnnnO:new_link", &encrypt, &decrypt, &tag_size, &sending, &receiving,
-                          &records_per_key, &record_size, &burst, &bad_record))
+    if (!PyArg_ParseTuple(args, "(KKK)OOnnnO|Op:new_link", &encrypt, &decrypt, &tag_size, &sending, &receiving,
+                          &records_per_key, &record_size, &burst, &bad_record, &segment, &side))
         return NULL;
     if (tag_size > LONGEST_TAG || records_per_key < 1 || record_size < READ_AHEAD || record_size > MAX_PAYLOAD ||
         burst < 1)
@@ -252,7 +282,7 @@ static PyObject *new_link(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     }
     Cipher cipher = {.encrypt = (Encrypt *)(uintptr_t)encrypt, .decrypt = (Decrypt *)(uintptr_t)decrypt,
-                     .tag_size = (size_t)tag_size};
+                     .tag_size = segment ? 0 : (size_t)tag_size};
     *link = (MessageLink){
         .out = {.cipher = cipher, .keys = Py_NewRef(sending), .bytes = (char *)(link + 1)},
         .in = {.cipher = cipher, .keys = Py_NewRef(receiving), .bytes = (char *)(link + 1) + room},
@@ -260,8 +290,10 @@ static PyObject *new_link(PyObject *Py_UNUSED(module), PyObject *args) {
         .record_size = (size_t)record_size,
         .burst = (size_t)burst,
         .room = room,
+        .way = {.kind = &socket_link, .paths = 1},
         .bad_record = Py_NewRef(bad_record),
     };
+    if (segment != NULL && shared_link_open(&link->way, segment, side) < 0) Py_CLEAR(capsule);
     return capsule;
 }
 
@@ -270,6 +302,7 @@ static PyMethodDef methods[] = {
     {"link_write", link_write, METH_VARARGS, "Returns the position, the bytes unsent, and all bytes sent so far."},
     {"link_read_note", link_read_note, METH_VARARGS, "The payload of the next record, or None."},
     {"link_read", link_read, METH_VARARGS, "Opens records into a buffer, and returns how far it is filled."},
+    {"link_expect", link_expect, METH_VARARGS, "Has the peer wake this end, unless there is no need."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -26,7 +26,7 @@ class Session:
     receive_secret: bytes = field(repr=False)
     aead: SodiumAead = AEGIS
     _taken: bool = field(default=False, init=False, repr=False)
-    # For the C executor alone. Records go through `shared` if there is one, or else are striped over `sock`
+    # For the C code alone. Records go through `shared` if there is one, or else are striped over `sock`
     # and the sockets of `further` paths.
     shared: Segment | None = field(default=None, init=False, repr=False)
     further: tuple[socket.socket, ...] = field(default=(), init=False, repr=False)

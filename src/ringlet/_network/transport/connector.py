@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from ringlet._log import log
+from ringlet._network import shared_memory
 from ringlet._network.routes import Route
 from ringlet._network.tasks import Tasks
 from ringlet._network.transport.dial import ANSWER_TIMEOUT, DialResult, DialTarget, advice_for, dial
@@ -24,6 +25,7 @@ STALL = 1.0
 OVERTAKINGS = 3
 # How long a route that lost large packets gets small ones.
 NARROW_FOR = 600.0
+CARRY_ARRAYS = ConnectionKind.RING, ConnectionKind.POINT_TO_POINT
 
 
 class DialBack(Packed, frozen=True, tag=1):
@@ -61,7 +63,7 @@ class Connector:
         """`handler` gets each connection of this kind that a node of this job opens, and must close it."""
 
         async def guarded(connection: Connection) -> None:
-            if connection.info.job == self._transport.info.job:
+            if connection.info.job == self._transport.info.job and await self._set_up(connection, kind):
                 await handler(connection)
             else:
                 connection.close()
@@ -95,12 +97,29 @@ class Connector:
         link = peer.link if peer else None
         return Stream(session, patience, lambda: peer is not None and peer.link not in (None, link))
 
+    async def _set_up(self, connection: Connection, kind: ConnectionKind) -> bool:
+        """Arrays go through shared memory where they can. Closes the connection unless it returns True."""
+        ours, theirs = self._transport.info, connection.info
+        if kind in CARRY_ARRAYS and ours.machine == theirs.machine and ours.compiled and theirs.compiled:
+            part = shared_memory.offer if ours.id < theirs.id else shared_memory.take
+            try:
+                async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                    connection.session.shared = await part(connection.session)
+            except BaseException as error:
+                connection.close()
+                if isinstance(error, OSError):
+                    return False
+                raise
+        return True
+
     async def _open_either_way(self, peer: Peer, kind: ConnectionKind, key: str) -> Connection:
         ways = [self.dial, self._request_dial_back]
         troubles = []
         for way in ways if peer.proven or peer.takes_data else reversed(ways):
             try:
-                return replace(await way(peer, kind, key), key=key)
+                if await self._set_up(connection := await way(peer, kind, key), kind):
+                    return replace(connection, key=key)
+                troubles.append("it broke while memory was being shared")
             except OSError as error:
                 troubles.append(str(error) or "no answer")
         trouble = "; ".join(troubles)
