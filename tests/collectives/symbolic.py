@@ -2,22 +2,25 @@
 
 A byte's value is the sorted tuple of the (rank, offset in INPUT) pairs summed into it. Kernels are taken to
 work byte by byte. An assertion fails on a deadlock, on a read of something never written, on a write to
-RESULT without proof that every member has entered, and on a member that finishes without that proof.
+RESULT or to common memory without proof that every member has entered, and on a member that finishes without
+that proof.
 """
 
 import random
 from collections import defaultdict, deque
 
 from ringlet import _kernels
-from ringlet._collectives.plan import COPY, INBOUND, INPUT, OUTBOUND, RECEIVE, RESULT, SEND, STAGING
+from ringlet._collectives.plan import COPY, INBOUND, INPUT, OUTBOUND, RECEIVE, RESULT, SEND, STAGING, extra
 
 
 class Member:
-    def __init__(self, rank, size, plan):
+    def __init__(self, rank, size, plan, common):
         self.rank = rank
         self.everyone = frozenset(range(size))
         self.lanes = [list(plan.lane(lane)) for lane in (OUTBOUND, INBOUND)]
-        self.memory = {}
+        self.memory, self.common = {}, common
+        # The common memory, as it was when this member finished.
+        self.common_at_end = None
         # Who is sure to have entered once so many instructions of a lane are done, however lanes interleave.
         self.proof = [[frozenset([rank])], [frozenset([rank])]]
 
@@ -34,12 +37,18 @@ class Member:
     def read(self, operand, nbytes):
         if operand < RESULT:
             return [((self.rank, at - INPUT),) for at in range(operand, operand + nbytes)]
-        values = [self.memory.get(at) for at in range(operand, operand + nbytes)]
+        values = [
+            (self.common or self.memory if at >= extra(0) else self.memory).get(at)
+            for at in range(operand, operand + nbytes)
+        ]
         assert None not in values, "a read of bytes that were never written"
         return values
 
     def write(self, operand, values, proof):
         places = range(operand, operand + len(values))
+        if values and self.common is not None and operand >= extra(0):
+            assert proof == self.everyone, "a write to common memory without proof"
+            return self.common.update(zip(places, values, strict=True))
         if values and operand < STAGING:
             assert operand >= RESULT, "a write to INPUT"
             assert proof == self.everyone, "a write to RESULT without proof"
@@ -62,11 +71,16 @@ class Member:
             pairs = zip(self.read(step.a, nbytes), self.read(step.b, nbytes), strict=True)
             self.write(step.out, [tuple(sorted(a + b)) for a, b in pairs], proof)
         self.proof[lane].append(proof)
+        if self.common is not None and lane == INBOUND and self.done(lane) == len(self.lanes[lane]):
+            self.common_at_end = self.common.copy()
 
 
-def interpret(plans, *, buffered, seed=0):
-    """Unless `buffered`, a send ends only together with its receive. Returns the members, to `read` from."""
-    members = [Member(rank, len(plans), plan) for rank, plan in enumerate(plans)]
+def interpret(plans, *, buffered, seed=0, common=None):
+    """Unless `buffered`, a send ends only together with its receive. Returns the members, to `read` from.
+
+    With a dict as `common`, all members have the same first extra buffer.
+    """
+    members = [Member(rank, len(plans), plan, common) for rank, plan in enumerate(plans)]
     links = defaultdict(deque)
 
     def advance(member, lane):

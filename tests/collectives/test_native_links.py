@@ -1,5 +1,6 @@
 """What only the C executor has: shared memory, and stripes over several sockets."""
 
+import itertools
 import mmap
 import socket
 
@@ -10,6 +11,7 @@ from lab import wait_until
 from ringlet import _collectives as collectives
 from ringlet._collectives.compression import CompressedAllReduce, Compression
 from ringlet._collectives.leaves import scatter
+from ringlet._network import shared_memory
 from ringlet._network.security import records
 from ringlet._network.security.session import Segment
 from ringlet._network.shared_memory import SEGMENT_BYTES
@@ -63,6 +65,26 @@ def check_collectives(cluster, count):
 def test_collectives_over_shared_memory_and_stripes(machines, paths, encrypt):
     with NativeCluster(machines, paths, encrypt=encrypt) as cluster:
         check_collectives(cluster, 1_300_003)
+
+
+@pytest.mark.parametrize("lacks", ["memory", "a letterbox", None])
+def test_members_on_one_machine_add_in_common_memory_only_if_all_have_it(monkeypatch, lacks):
+    if lacks == "memory":
+        monkeypatch.setattr(shared_memory, "hand_out", lambda *_: None)
+    elif lacks:
+        take, turns = shared_memory.Letterbox.take, itertools.count()
+        monkeypatch.setattr(
+            shared_memory.Letterbox, "take", lambda *given: take(*given) if next(turns) else None
+        )
+    with NativeCluster("aaaaa") as cluster:
+        for count in 140_000, 700_001:
+            inputs = np.random.default_rng(count).integers(-99, 99, (5, 3, count))
+            trees = [[row[0].astype("f2"), row[1].astype("i8")[::-1]] for row in inputs]
+            cluster.run([collectives.AllReduce(tree, tree, ("[0]", "[1]"), "sum") for tree in trees])
+            total = inputs.sum(0)
+            assert all((half == total[0]).all() and (whole == total[1, ::-1]).all() for half, whole in trees)
+        assert {comm.common is None for comm in cluster.comms} == {bool(lacks)}
+        assert (cluster.comms[0].sent(1) > 1 << 20) == bool(lacks)
 
 
 def test_what_was_written_to_shared_memory_before_a_hang_up_is_read_and_then_the_link_breaks():

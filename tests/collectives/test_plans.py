@@ -11,6 +11,7 @@ from ringlet._collectives.barrier import meet
 from ringlet._collectives.broadcast import chain, confirmed_chain
 from ringlet._collectives.doubling import doubling
 from ringlet._collectives.forms import Reduction, Section
+from ringlet._collectives.one_machine import add_in_place
 from ringlet._collectives.plan import (
     INBOUND,
     INPUT,
@@ -73,6 +74,18 @@ def test_all_reduce_counts_each_member_once(size):
     for schedule, nbytes in cases:
         for member in outcomes(plans(size, schedule, form(nbytes))):
             assert member.read(RESULT, nbytes) == summed(size, 0, nbytes)
+
+
+@pytest.mark.parametrize("size", range(2, 8))
+def test_on_one_machine_none_finishes_before_the_common_memory_has_every_sum(size):
+    for nbytes in (1, 64 * size + 1, 64 * size * 4 + 70):
+        every_plan = plans(size, add_in_place, form(nbytes))
+        assert not any(step.amount for plan in every_plan for step in plan.lane(OUTBOUND))
+        for seed in range(6):
+            for member in interpret(every_plan, buffered=seed > 0, seed=seed, common={}):
+                assert [member.common_at_end[extra(0) + at] for at in range(nbytes)] == summed(
+                    size, 0, nbytes
+                )
 
 
 @pytest.mark.parametrize("size", range(3, 8))

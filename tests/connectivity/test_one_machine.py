@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import ringlet
-from lab import results
+from lab import results, wait_until
 from ringlet._network import platform, shared_memory
 from tests.collectives.harness import connection_pair
 from tests.connectivity.members import Job, checked_sum
@@ -23,6 +23,8 @@ MIB = 1 << 20
 def loopback_bytes(group):
     before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
     checked_sum(group, 4 * MIB)
+    sent = np.arange(MIB)
+    group.send(sent, 1) if group.rank == 0 else np.testing.assert_array_equal(group.recv(-sent, 0), sent)
     group.barrier()
     return psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before
 
@@ -35,11 +37,11 @@ def segments(pid):
     }
 
 
-def test_no_data_passes_a_socket_and_the_segment_has_no_name(lab):
+def test_no_data_passes_a_socket_and_the_segments_have_no_names(lab):
     job = Job(lab.hosts(1) * 2)
     assert max(job.do(f"{__name__}:loopback_bytes")) < MIB
     first, second = (segments(process.pid) for process in job.processes)
-    assert len(first) == 1 and first == second
+    assert len(first) == 3 and first == second  # for records, for sums and for messages
     for path in Path(f"/proc/{job.processes[0].pid}/fd").iterdir():
         if "memfd:ringlet" in os.readlink(path):
             assert path.stat().st_nlink == 0
@@ -54,10 +56,10 @@ def measure_loopback():
         return loopback_bytes(group)
 
 
-def test_beside_a_process_without_the_extension_tcp_is_used(lab):
+def test_beside_a_process_without_the_extension_all_but_large_sums_go_by_tcp(lab):
     host = lab.hosts(1)[0]
     pair = [host.start(measure_loopback), host.start(measure_loopback, env={"RINGLET_KERNELS": "numpy"})]
-    assert min(results(pair)) > 16 * MIB
+    assert all(8 * MIB < nbytes < 9 * MIB for nbytes in results(pair))
 
 
 def test_a_killed_process_is_noticed_at_once(lab):
@@ -78,6 +80,19 @@ def test_resets_cost_only_time_and_old_segments_are_given_back(lab):
         assert hosts[turn % 2].reset_connections()
         changes = await_progress(processes[0], changes + 1)
     assert [len(segments(process.pid)) for process in processes] == [1] * 4
+    processes[0].tell()
+    results(processes)
+
+
+def test_large_sums_on_one_machine_go_on_through_resets_and_old_memory_is_given_back(lab):
+    host = lab.hosts(1)[0]
+    processes = [host.start(reduce_until_told, 3) for _ in range(3)]
+    changes = await_progress(processes[0])
+    for _ in range(4):
+        assert host.reset_connections()
+        changes = await_progress(processes[0], changes + 1)
+    # A segment with each of the others, and the common memory.
+    wait_until(lambda: [len(segments(process.pid)) for process in processes] == [3] * 3)
     processes[0].tell()
     results(processes)
 

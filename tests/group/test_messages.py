@@ -18,12 +18,22 @@ from ringlet._group.collectives import dispatcher_of
 from ringlet._group.mailbox import Receive, Send, link, matcher, outbox
 from ringlet._network.security import records
 from ringlet._network.security.session import Session
+from ringlet._network.transport import connector
 
 MIB = 1 << 20
 
 
 def noise(seed, nbytes):
     return np.random.default_rng(seed).integers(0, 256, nbytes, np.uint8)
+
+
+def use(way):
+    """In a process of the test: between two on one machine, messages take this way."""
+    if way == "tcp":
+        connector.CARRY_ARRAYS = ()
+
+
+either_way = pytest.mark.parametrize("way", ["shared memory", "tcp"])
 
 
 def send_first_then_receive():
@@ -54,10 +64,10 @@ def send_first_then_receive():
     return _kernels.native is None
 
 
-def test_members_with_and_without_the_extension_may_both_send_first(local):
-    environments = {}, {"RINGLET_KERNELS": "numpy"}
-    members = [local.start(send_first_then_receive, env=env) for env in environments]
-    assert results(members) == [_kernels.native is None, True]
+@pytest.mark.parametrize("other", [{}, {"RINGLET_KERNELS": "numpy"}], ids=["c", "python"])
+def test_members_with_and_without_the_extension_may_both_send_first(local, other):
+    members = [local.start(send_first_then_receive, env=env) for env in ({}, other)]
+    assert results(members) == [_kernels.native is None, bool(other) or _kernels.native is None]
 
 
 @pytest.mark.parametrize("native", [_kernels.native, None], ids=["c", "python"])
@@ -79,7 +89,7 @@ def test_a_damaged_record_breaks_the_link_and_none_of_it_is_taken(monkeypatch, n
     assert out.tolist() == [1] * 8 + [0] * 8
 
 
-def talk_on_threads():
+def talk_on_threads(way):
     def talk(tag):
         for turn in range(40):
             nbytes = 400_000 if turn % 8 == 0 else 100
@@ -90,16 +100,19 @@ def talk_on_threads():
                 assert np.array_equal(got, noise([tag, turn], nbytes))
         return tag
 
+    use(way)
     with ringlet.join(size=2) as group, ThreadPoolExecutor(4) as pool:
         other = 1 - group.rank
         return list(pool.map(talk, range(4)))
 
 
-def test_several_threads_may_wait_for_messages_at_once(local):
-    assert results([local.start(talk_on_threads) for _ in range(2)]) == [[0, 1, 2, 3]] * 2
+@either_way
+def test_several_threads_may_wait_for_messages_at_once(local, way):
+    assert results([local.start(talk_on_threads, way) for _ in range(2)]) == [[0, 1, 2, 3]] * 2
 
 
-def overfill():
+def overfill(way):
+    use(way)
     matcher.MAX_UNCLAIMED = MIB
     with ringlet.join(size=2, silence_timeout=2, stall_timeout=2) as group:
         if group.rank == 0:
@@ -114,8 +127,9 @@ def overfill():
         return all(np.array_equal(group.recv(noise(0, n), 0), noise(n, n)) for n in (MIB, 1, 8 * MIB))
 
 
-def test_a_sender_is_held_up_past_the_limit_until_a_receive_waits(local):
-    assert results([local.start(overfill) for _ in range(2)]) == [True, True]
+@either_way
+def test_a_sender_is_held_up_past_the_limit_until_a_receive_waits(local, way):
+    assert results([local.start(overfill, way) for _ in range(2)]) == [True, True]
 
 
 def wait_with_ctrl_c(mailbox, request, point):
@@ -136,7 +150,8 @@ def wait_with_ctrl_c(mailbox, request, point):
     return False
 
 
-def interrupt_everywhere(direct):
+def interrupt_everywhere(direct, way):
+    use(way)
     outbox.RETRY_AFTER, nbytes = 0, 300_000
     with ringlet.join(size=2) as group:
         mailbox, other = dispatcher_of(group).engine.mailbox, group.members[1 - group.rank].id
@@ -157,8 +172,9 @@ def interrupt_everywhere(direct):
 
 
 @pytest.mark.parametrize("direct", [False, True])
-def test_ctrl_c_at_any_point_neither_loses_nor_repeats_a_message(local, direct):
-    assert min(results([local.start(interrupt_everywhere, direct) for _ in range(2)])) > 30
+@either_way
+def test_ctrl_c_at_any_point_neither_loses_nor_repeats_a_message(local, direct, way):
+    assert min(results([local.start(interrupt_everywhere, direct, way) for _ in range(2)])) > 30
 
 
 def take_directly(role):

@@ -7,6 +7,7 @@ import signal
 import threading
 
 import numpy as np
+import pytest
 
 import ringlet
 from lab import listen, report, results, wait_until
@@ -42,7 +43,7 @@ def test_a_member_that_missed_a_result_fetches_it_from_one_that_has_moved_on(lab
     assert results(processes) == [False, True]
 
 
-def miss_the_end_of_a_broadcast():
+def miss_the_end(call):
     execute, values = DataLinks.execute, np.arange(1 << 19)
 
     def break_at_the_end(*arguments):
@@ -55,16 +56,17 @@ def miss_the_end_of_a_broadcast():
         report("rank", group.rank)
         if group.rank:
             DataLinks.execute = break_at_the_end
-        x = group.broadcast(values * (1 - group.rank))
+        x = getattr(group, call)(values * (1 - group.rank))
         assert np.array_equal(x, values)
         x[:] = -1
         report("returned")
-        assert (group.broadcast(x + group.rank) == -1).all()
+        assert (getattr(group, call)(x + group.rank) == -1).all()
         return group._dispatcher.engine.stats.repairs
 
 
-def test_a_large_broadcast_is_repaired_though_its_root_keeps_no_copy(local):
-    processes = [local.start(miss_the_end_of_a_broadcast) for _ in range(2)]
+@pytest.mark.parametrize("call", ["broadcast", "all_reduce"])
+def test_a_large_result_on_one_machine_is_repaired_though_no_member_keeps_a_copy(local, call):
+    processes = [local.start(miss_the_end, call) for _ in range(2)]
     root, behind = sorted(processes, key=lambda process: process.expect("rank"))
     root.expect("returned")
     behind.tell()

@@ -43,6 +43,28 @@ def load(core, donor, offer):
     core.candidacy.load(offer)
 
 
+def test_an_operation_that_finishes_while_all_is_calm_is_completed_by_the_next_event():
+    core = member("ab")
+    group = core.membership
+    assert not group.calm and group.complete(1, 0) and group.calm
+    group.finished = 2
+    # The event comes before the runner has looked at `calm`, so it asks, and must not be told to try again.
+    core.tick(0)
+    group.freeze()
+    assert (group.done, group.calm) == (2, False) and group.complete(2, 0)
+
+
+def test_an_operation_that_finishes_after_an_event_needs_a_decision():
+    core = member("ab")
+    group = core.membership
+    assert group.complete(1, 0)
+    core.tick(0)
+    group.freeze()
+    group.finished = 2
+    core.tick(0)
+    assert not group.calm and not group.complete(2, 0) and group.done == 1
+
+
 def test_a_promise_waits_for_a_link_to_be_given_up_and_an_outbid_proposer_is_told():
     core = member("abc")
     core.link_down("c")

@@ -135,6 +135,8 @@ def _all_reduces():
         cabled = traffic(3, _sum(nbytes), interface=lambda rank: f"eth{rank}")
         yield f"all_reduce of {nbytes} bytes on two cables", cabled
     yield "all_reduce by five on two machines", traffic(5, _sum(4200 * KIB), machines="ababa")
+    # Its payloads are random secrets.
+    yield "all_reduce on one machine", traffic(3, _sum(2100 * KIB), machines="aaa", exact=False)
     for nbytes in (64, 64 * KIB):
         for dtype in ("float16", "float32"):
             yield f"mean of {nbytes} bytes of {dtype}", traffic(3, _sum(nbytes, "mean", dtype))
