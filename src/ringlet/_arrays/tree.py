@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ringlet._arrays.adapter import NUMPY, PLAIN_DTYPES, Adapter
+from ringlet._arrays.adapter import NUMPY, Adapter
 from ringlet._arrays.containers import MAX_DEPTH, children, with_children
 from ringlet._arrays.frameworks import adapter_for
 from ringlet._dtypes import Array
@@ -214,18 +214,13 @@ def flatten(x: Any, *, write: bool) -> Tree:
     Raises TypeError or ValueError, naming the leaf, for what is no dense array or, with `write`, cannot hold
     a result. `x` is then unchanged.
     """
-    # Small operations take some 20 microseconds in all, so a lone array gets a short cut.
-    if type(x) is np.ndarray and x.dtype in PLAIN_DTYPES and (not write or x.flags.carray):
-        return _lone(x, NUMPY, x, write)
     adapter = adapter_for(x)
     try:
         view = adapter.view(x, write) if adapter and adapter.mutable else None
     except (TypeError, ValueError) as error:
         raise _at("", error) from None
-    return _Nested(x, write) if view is None else _lone(x, adapter, view, write)
-
-
-def _lone(x: Any, adapter: Adapter | None, view: Array, write: bool) -> Tree:
+    if view is None:
+        return _Nested(x, write)
     tree = Tree()
     tree._value, tree._adapter = x, adapter
     tree.sources = views = [view]

@@ -86,7 +86,7 @@ class AllReduce(Operation):
     ) -> None:
         call, self._form, order = _prepare(layout, calls.specs_of(sources), op, weight is not None)
         calls.check_targets(call, sources, targets)
-        Operation.__init__(self, call)
+        super().__init__(call)
         self._weight = None if weight is None else check_weight(weight, op)
         self.summands = () if self._weight == 0 else sources
         if order:

@@ -33,8 +33,6 @@ class Call:
 
 
 def specs_of(arrays: Sequence[Array]) -> tuple[Spec, ...]:
-    if len(arrays) == 1:  # the small-message path can spare no comprehension
-        return ((arrays[0].shape, arrays[0].dtype),)
     return tuple([(array.shape, array.dtype) for array in arrays])
 
 

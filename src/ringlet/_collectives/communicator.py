@@ -24,7 +24,6 @@ from ringlet._collectives.plan import (
 from ringlet._collectives.python_executor import PythonExecutor
 from ringlet._collectives.workspace import Workspace
 from ringlet._dtypes import Array
-from ringlet._network.security import records
 from ringlet._network.security.session import Session
 
 CACHED_PLANS = 512
@@ -43,20 +42,14 @@ class NativeExecutor:
     """The executor in C. It runs the same plans as the one in Python, and speaks the same bytes."""
 
     def __init__(self, native: ModuleType, counters: "array[int]", encrypt: bool, check: Check) -> None:
-        state = native.new_executor(counters, encrypt, records.RECORDS_PER_KEY, LinkBroken, SignatureDiffers)
+        state = native.new_executor(counters, encrypt, LinkBroken, SignatureDiffers)
         self.run: Callable[..., int] = partial(native.run_plan, state, check)
         self._add_link = partial(native.add_link, state)
-        self._add_shared_link = partial(native.add_shared_link, state)
         self._sessions: list[Session] = []  # a collected socket would close the descriptor that C has
 
     def link(self, rank: int, session: Session) -> None:
-        aead, sockets = session.aead, tuple(sock.fileno() for sock in (session.sock, *session.further))
         self._sessions.append(session)
-        if shared := session.shared:
-            self._add_shared_link(rank, sockets[0], shared.memory, shared.side)
-        else:
-            keys = [partial(records.record_key, aead, secret) for secret in session.take_secrets()]
-            self._add_link(rank, sockets, (*aead.addresses, aead.tag_size), *keys)
+        self._add_link(rank, session.for_c())
 
 
 def executor_name() -> str:

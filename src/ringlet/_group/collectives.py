@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable
+from functools import partial
 from typing import SupportsFloat, TypeVar
 
 from numpy import ndarray
@@ -179,14 +180,9 @@ def prepare_all_reduce(
 ) -> tuple[Operation, Tree]:
     if not isinstance(op, str):
         raise TypeError(f"op must be a ReduceOp or a name such as 'sum', not {printable(repr(op))}")
-    tree = flatten(x, write=True)
-    try:  # Not through `_prepare`, as a small all-reduce feels every Python call.
-        if compression is None:
-            return _collectives.AllReduce(tree.sources, tree.targets, tree.layout, op, weight), tree
-        return CompressedAllReduce(compression, tree.sources, tree.targets, tree.layout, op, weight), tree
-    except BaseException:
-        tree.release()
-        raise
+    if compression is None:
+        return _prepare(x, True, _collectives.AllReduce, op, weight)
+    return _prepare(x, True, partial(CompressedAllReduce, compression), op, weight)
 
 
 def _prepare(

@@ -1,7 +1,6 @@
 """A runner's real data plane: the links of each epoch, the result buffer, and the fetching of results."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from ringlet._group.connection_pool import ConnectionPool
 from ringlet._group.future import waited
 from ringlet._group.runner import Result, Runner
 from ringlet._group.stall_detector import StallDetector
+from ringlet._log import log
 from ringlet._membership.driver import GroupHandle
 from ringlet._membership.view import View
 from ringlet._network import platform
@@ -22,8 +22,6 @@ from ringlet._node.node import Node
 from ringlet._telemetry.stats import Stats, Tally
 from ringlet._topology.tracker import TopologyTracker
 from ringlet._wire import ConnectionKind
-
-log = logging.getLogger("ringlet")
 
 # Restarts that follow each other more closely than this belong to one fault.
 ONE_FAULT = 1.0

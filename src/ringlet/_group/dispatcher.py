@@ -1,7 +1,6 @@
 """What stands behind a group's public methods, for them and for the layers above."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter
@@ -18,11 +17,10 @@ from ringlet._group.engine import Engine
 from ringlet._group.future import Future, wait_for, waited
 from ringlet._group.operation_queue import OperationQueue
 from ringlet._group.runner import Runner
+from ringlet._log import log
 from ringlet._membership.driver import GroupHandle
 from ringlet._membership.view import SUBGROUP, View
 from ringlet._node.member import Member
-
-log = logging.getLogger("ringlet")
 
 # Gives the operation to run, once the earlier ones are done.
 Refit = Callable[[], Operation] | None

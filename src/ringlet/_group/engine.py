@@ -14,6 +14,7 @@ from ringlet._group.connection_pool import ConnectionPool
 from ringlet._group.data_links import DataLinks
 from ringlet._group.mailbox import Mailbox
 from ringlet._group.runner import Runner
+from ringlet._log import log
 from ringlet._membership.actions import Ended, Ending, Installed
 from ringlet._membership.driver import GroupHandle
 from ringlet._membership.view import SUBGROUP, Cause, View
@@ -28,8 +29,6 @@ from ringlet._topology.cluster import ClusterTopology
 from ringlet._topology.tracker import TopologyTracker
 from ringlet._transfer import TransferServer
 from ringlet._wire import ConnectionKind
-
-log = logging.getLogger("ringlet")
 
 # How long leaving may take after Ctrl-C.
 HURRIED_LEAVE = 0.4

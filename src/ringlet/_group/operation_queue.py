@@ -1,6 +1,5 @@
 """Keeps a group's operations in call order, whether they block or return a future."""
 
-import logging
 import queue
 import threading
 import time
@@ -11,10 +10,9 @@ from typing import Any, Protocol
 
 from ringlet._group.deferred import DeferredFuture, DeferredResults
 from ringlet._group.future import Future, wait_for
+from ringlet._log import log
 from ringlet._node.loop_thread import start_thread
 from ringlet._node.member import Member
-
-log = logging.getLogger("ringlet")
 
 
 class Worker:

@@ -1,6 +1,5 @@
 """One `send` or `recv`, from the caller's arrays to the mailbox and back."""
 
-import logging
 import numbers
 import time
 from collections.abc import Callable
@@ -18,11 +17,10 @@ from ringlet._group.dispatcher import Dispatcher
 from ringlet._group.future import Future
 from ringlet._group.mailbox import Receive, Send
 from ringlet._group.stall_detector import ASK_EVERYONE_AFTER, REPORT_AFTER, REPORT_EVERY
+from ringlet._log import log
 from ringlet._membership.view import SUBGROUP
 from ringlet._numbers import plain
 from ringlet._text import printable
-
-log = logging.getLogger("ringlet")
 
 # A peer's last acknowledgement travels apart from the news that it has gone, and may come second.
 GRACE = 0.3

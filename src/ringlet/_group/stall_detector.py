@@ -4,21 +4,19 @@ A waiting member asks the one that it waits for, and later everyone, where they 
 a member that is only late from one that made another call, and from a link that swallows what is sent.
 """
 
-import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ringlet._collectives import Communicator
 from ringlet._group.runner import Runner
+from ringlet._log import log
 from ringlet._membership.view import Call
 from ringlet._network.transport.control_link import ControlLink
 from ringlet._network.transport.mesh import Topic
 from ringlet._network.transport.transport import Connection
 from ringlet._node.node import Node
 from ringlet._wire import Packed
-
-log = logging.getLogger("ringlet")
 
 ASK_AFTER = 0.2
 ASK_EVERY = 0.5

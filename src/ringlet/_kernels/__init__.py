@@ -16,7 +16,6 @@ RINGLET_KERNELS=numpy or scalar forces an implementation. All of them give the s
 """
 
 import importlib
-import logging
 import os
 from types import ModuleType
 from typing import Any
@@ -26,11 +25,11 @@ import numpy as np
 from ringlet._dtypes import dtype_name
 from ringlet._kernels import twin
 from ringlet._kernels.twin import operand_bytes
+from ringlet._log import log
 
 __all__ = ["code", "implementation", "native", "operand_bytes", "run"]
 
 _CODES = {kernel.name: number for number, kernel in enumerate(twin.KERNELS)}
-_log = logging.getLogger("ringlet")
 
 
 def _load(wanted: str | None) -> tuple[ModuleType | None, str]:
@@ -39,15 +38,15 @@ def _load(wanted: str | None) -> tuple[ModuleType | None, str]:
     try:
         module = importlib.import_module("ringlet._native.extension")
     except ImportError as error:
-        _log.info("The C kernels are missing (%s), so the slower NumPy ones run.", error)
+        log.info("The C kernels are missing (%s), so the slower NumPy ones run.", error)
         return None, "numpy"
     if module.names() != list(_CODES):
-        _log.warning("The C kernels were built from other sources, so the NumPy ones run. Reinstall ringlet.")
+        log.warning("The C kernels were built from other sources, so the NumPy ones run. Reinstall ringlet.")
         return None, "numpy"
     chosen = module.select(wanted)
     if chosen is None:
         chosen = module.select(None)
-        _log.warning("RINGLET_KERNELS=%a is ignored: this machine runs %s, scalar or numpy.", wanted, chosen)
+        log.warning("RINGLET_KERNELS=%a is ignored: this machine runs %s, scalar or numpy.", wanted, chosen)
     return module, chosen
 
 

@@ -7,17 +7,15 @@ The descriptor travels over a Unix socket, whose address and password come from 
 import asyncio
 import contextlib
 import hmac
-import logging
 import mmap
 import os
 import socket
 from collections.abc import Iterable, Iterator
 
+from ringlet._log import log
 from ringlet._network import platform
 from ringlet._network.security.session import Segment, Session
 from ringlet._network.sockets import new_socket, receive_exactly
-
-log = logging.getLogger("ringlet")
 
 # For each direction, a page of counters and a ring buffer.
 SEGMENT_BYTES = 2 * (4096 + (2 << 20))

@@ -1,6 +1,5 @@
 """The receiving end of one sender's messages to one box."""
 
-import logging
 import select
 import time
 
@@ -10,9 +9,8 @@ import numpy as np
 from ringlet._group.mailbox.link import Link
 from ringlet._group.mailbox.matcher import Matcher
 from ringlet._group.mailbox.protocol import Header, Message, Receipt, Receive, Verb
+from ringlet._log import log
 from ringlet._network.security.records import BadRecord, decode
-
-log = logging.getLogger("ringlet")
 
 REMIND_EVERY = 0.5
 _DONE, _WAIT = (msgspec.msgpack.encode(Receipt(verb)) for verb in (Verb.DONE, Verb.WAIT))

@@ -3,14 +3,12 @@
 import select
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
 from types import ModuleType
 
 from ringlet import _kernels
 from ringlet._collectives.leaves import Concatenation
 from ringlet._dtypes import Array
 from ringlet._network import platform
-from ringlet._network.security import records
 from ringlet._network.security.aead import Bytes
 from ringlet._network.security.records import HEADER, SNUG_PAYLOAD, BadRecord, payload_length
 from ringlet._network.security.session import Session
@@ -58,11 +56,8 @@ class Link(ABC):
 class _NativeLink(Link):
     def __init__(self, session: Session, native: ModuleType) -> None:
         super().__init__(session)
-        aead = session.aead
-        keys = [partial(records.record_key, aead, secret) for secret in session.take_secrets()]
-        cipher, limits = (*aead.addresses, aead.tag_size), (records.RECORDS_PER_KEY, SNUG_PAYLOAD, BURST)
-        self._native, self._shared = native, session.shared or ()
-        self._state = native.new_link(cipher, *keys, *limits, BadRecord, *self._shared)
+        self._native, self._shared = native, session.shared is not None
+        self._state = native.new_link(session.for_c(), SNUG_PAYLOAD, BURST, BadRecord)
 
     def expect(self, events: int) -> int:
         if not self._shared:

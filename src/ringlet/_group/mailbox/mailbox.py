@@ -9,7 +9,6 @@ would after a reset.
 
 import contextlib
 import itertools
-import logging
 import math
 import threading
 import time
@@ -24,13 +23,12 @@ from ringlet._group.mailbox.matcher import Matcher
 from ringlet._group.mailbox.outbox import Outbox
 from ringlet._group.mailbox.protocol import MailboxRequest, Receive, Send
 from ringlet._group.mailbox.waker import Waker
+from ringlet._log import log
 from ringlet._network.security.records import SNUG_PAYLOAD
 from ringlet._network.transport.transport import Connection
 from ringlet._node.loop_thread import POLL, start_thread
 from ringlet._node.node import Node
 from ringlet._wire import ConnectionKind
-
-log = logging.getLogger("ringlet")
 
 TICK = 0.1
 # Naps double while callers stay busy, as each waking takes the GIL from them.

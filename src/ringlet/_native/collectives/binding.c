@@ -10,10 +10,7 @@ static PyObject *lane_names[LANES];
 
 static void destroy(PyObject *capsule) {
     Executor *executor = PyCapsule_GetPointer(capsule, CAPSULE);
-    for (int64_t rank = 0; rank < executor->size; rank++) {
-        for (int lane = 0; lane < LANES; lane++) Py_XDECREF(executor->links[rank].keys[lane]);
-        PyBuffer_Release(&executor->links[rank].segment);
-    }
+    for (int64_t rank = 0; rank < executor->size; rank++) link_release(&executor->links[rank]);
     if (executor->scratch != MAP_FAILED) munmap(executor->scratch, LANES * sizeof(Scratch));
     PyBuffer_Release(&executor->counters);
     Py_XDECREF(executor->link_broken);
@@ -32,16 +29,13 @@ static PyObject *new_executor(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     }
     PyObject *link_broken, *signature_differs;
-    Py_ssize_t records_per_key;
-    if (!PyArg_ParseTuple(args, "w*pnOO:new_executor", &executor->counters, &executor->encrypt, &records_per_key,
-                          &link_broken, &signature_differs))
+    if (!PyArg_ParseTuple(args, "w*pOO", &executor->counters, &executor->encrypt, &link_broken, &signature_differs))
         goto failed;
-    executor->records_per_key = (uint64_t)records_per_key;
     executor->link_broken = Py_NewRef(link_broken);
     executor->signature_differs = Py_NewRef(signature_differs);
     int64_t size = (executor->counters.len / (Py_ssize_t)sizeof(int64_t) - TRAFFIC) / 2;
-    if (size < 1 || records_per_key < 1) {
-        PyErr_SetString(PyExc_ValueError, "an executor needs a member's counters, and keys that last");
+    if (size < 1) {
+        PyErr_SetString(PyExc_ValueError, "an executor needs a member's counters");
         goto failed;
     }
     /* Mapped, so that only the pages in use are ever resident. */
@@ -58,52 +52,15 @@ failed:
     return NULL;
 }
 
-static Link *vacant_link(PyObject *capsule, int rank) {
+static PyObject *add_link(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule, *session;
+    int rank;
+    if (!PyArg_ParseTuple(args, "OiO:add_link", &capsule, &rank, &session)) return NULL;
     Executor *executor = PyCapsule_GetPointer(capsule, CAPSULE);
     if (executor == NULL) return NULL;
-    if (rank < 0 || rank >= executor->size || executor->links[rank].kind || executor->links[rank].keys[OUTBOUND]) {
-        PyErr_Format(PyExc_ValueError, "rank %d is out of range, or has a link already", rank);
-        return NULL;
-    }
-    return &executor->links[rank];
-}
-
-/* The third argument is a tuple of sockets. */
-static PyObject *add_link(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *capsule, *sockets, *keys[LANES];
-    int rank;
-    unsigned long long encrypt, decrypt, tag_size;
-    if (!PyArg_ParseTuple(args, "OiO!(KKK)OO:add_link", &capsule, &rank, &PyTuple_Type, &sockets, &encrypt, &decrypt,
-                          &tag_size, &keys[OUTBOUND], &keys[INBOUND]))
-        return NULL;
-    if (tag_size == 0 || tag_size > LONGEST_TAG) return PyErr_Format(PyExc_ValueError, "the cipher's tag does not fit");
-    Link *link = vacant_link(capsule, rank);
-    _Static_assert(MAX_PATHS == 4, "the format below");
-    if (link == NULL || !PyArg_ParseTuple(sockets, "i|iii:add_link", &link->sockets[0], &link->sockets[1],
-                                          &link->sockets[2], &link->sockets[3]))
-        return NULL;
-    link->paths = (int)PyTuple_Size(sockets);
-    const Executor *executor = PyCapsule_GetPointer(capsule, CAPSULE);
-    for (int lane = 0; lane < LANES; lane++) {
-        link->ciphers[lane].encrypt = (Encrypt *)(uintptr_t)encrypt;
-        link->ciphers[lane].decrypt = (Decrypt *)(uintptr_t)decrypt;
-        link->ciphers[lane].tag_size = executor->encrypt ? (size_t)tag_size : 0;
-        link->keys[lane] = Py_NewRef(keys[lane]);
-        if (executor->encrypt && executor_rekey(executor, link, lane) < 0) return NULL;
-    }
-    link->kind = &socket_link;
-    Py_RETURN_NONE;
-}
-
-/* Its records have no tags, and are not encrypted. */
-static PyObject *add_shared_link(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *capsule, *segment;
-    int rank, fd, side;
-    if (!PyArg_ParseTuple(args, "OiiOp:add_shared_link", &capsule, &rank, &fd, &segment, &side)) return NULL;
-    Link *link = vacant_link(capsule, rank);
-    if (link == NULL || shared_link_open(link, segment, side) < 0) return NULL;
-    link->sockets[0] = fd;
-    Py_RETURN_NONE;
+    if (rank < 0 || rank >= executor->size || executor->links[rank].kind)
+        return PyErr_Format(PyExc_ValueError, "rank %d is out of range, or has a link already", rank);
+    return link_open(&executor->links[rank], session, executor->encrypt) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static int read_bytes(PyObject *bytes, const char **start, size_t *count, size_t item_size) {
@@ -161,8 +118,7 @@ static PyObject *run_plan(PyObject *Py_UNUSED(module), PyObject *const *args, Py
 
 static PyMethodDef methods[] = {
     {"new_executor", new_executor, METH_VARARGS, "Makes the state of one epoch's executor."},
-    {"add_link", add_link, METH_VARARGS, "Gives an executor the link and keys for a rank."},
-    {"add_shared_link", add_shared_link, METH_VARARGS, "Gives an executor the memory that it shares with a rank."},
+    {"add_link", add_link, METH_VARARGS, "Gives an executor the link to a rank."},
     {"run_plan", FAST(run_plan), "Runs a plan, and returns the OR of the flags seen."},
     {"scatter", FAST(leaves_scatter), "Fills arrays of any strides from a flat buffer: all of them, or none."},
     {"all_finite", FAST(leaves_all_finite), "Whether arrays of any strides hold no NaN and no infinity."},

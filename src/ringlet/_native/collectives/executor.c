@@ -21,17 +21,6 @@ static int64_t now(void) {
     return (int64_t)time.tv_sec * 1000 * MILLISECOND + time.tv_nsec;
 }
 
-int executor_rekey(const Executor *executor, Link *link, int lane) {
-    unsigned long long generation = link->generations[lane] = link->ciphers[lane].count / executor->records_per_key;
-    PyObject *key = PyObject_CallFunction(link->keys[lane], "K", generation);
-    if (key == NULL) return -1;
-    int usable = PyBytes_Check(key) && PyBytes_Size(key) <= LONGEST_KEY;
-    if (usable) memcpy(link->ciphers[lane].key, PyBytes_AsString(key), (size_t)PyBytes_Size(key));
-    Py_DECREF(key);
-    if (!usable) PyErr_SetString(PyExc_ValueError, "a record key must be at most 32 bytes");
-    return usable ? 0 : -1;
-}
-
 /* Sleeps on the lanes' links, and returns whether a signal ended that. A trickling record is read in large pieces:
  * waking for each packet would take the processor from the training that the transfer is meant to hide behind. */
 static int sleep_on_links(Run *run, int64_t nanoseconds) {
@@ -100,16 +89,8 @@ static void judge_spin(Executor *executor, int paid_off) {
 
 /* Returns whether the lane has failed. One that has ended takes no turn. */
 static int take_turn(Run *run, int side) {
-    Outcome outcome = run->outcomes[side];
-    if (outcome == UNFINISHED) outcome = lane_take_turn(run->job, run->lanes, side);
-    while (outcome == NEEDS_KEY) {
-        PyEval_RestoreThread(run->thread);
-        int failed = executor_rekey(run->executor, &run->executor->links[run->lanes[side].step.target], side);
-        run->thread = PyEval_SaveThread();
-        outcome = failed ? EXCEPTION_SET : lane_take_turn(run->job, run->lanes, side);
-    }
-    run->outcomes[side] = outcome;
-    return outcome > FINISHED;
+    if (run->outcomes[side] == UNFINISHED) run->outcomes[side] = lane_take_turn(run->job, run->lanes, side);
+    return run->outcomes[side] > FINISHED;
 }
 
 /* Returns 0, or -1 if a lane has failed or `check` has raised. */

@@ -28,7 +28,6 @@ typedef struct {
     Link *links; /* by rank */
     int64_t size;
     int encrypt, running;
-    uint64_t records_per_key;
     Scratch *scratch;            /* one for each lane */
     int spin_penalty, spin_debt; /* waits to sleep through after a spin in vain, and how many are left */
     int64_t gil_wait;            /* nanoseconds that the last call of `check` waited for the GIL */
@@ -52,6 +51,5 @@ typedef struct {
     int unheard; /* no byte of this operation has arrived yet */
 } Job;
 
-/* Both are called with the GIL, and return 0, or -1 with an exception set. */
+/* Needs the GIL. Returns 0, or -1 with an exception set. */
 int executor_run(Job *job);
-int executor_rekey(const Executor *executor, Link *link, int lane);

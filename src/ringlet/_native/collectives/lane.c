@@ -58,9 +58,7 @@ static Outcome start_record(const Job *job, Lane *lane, int side) {
     if (step->action != (side == OUTBOUND ? SEND : RECEIVE) || length > MAX_PAYLOAD || step->target < 0 ||
         step->target >= executor->size || executor->links[step->target].kind == NULL)
         return MISFIT;
-    Link *link = &executor->links[step->target];
-    Cipher *cipher = &link->ciphers[side];
-    if (cipher->count / executor->records_per_key != link->generations[side]) return NEEDS_KEY;
+    Cipher *cipher = &executor->links[step->target].ciphers[side];
     char *record = executor->scratch[side].record;
 
     lane->payload = side == OUTBOUND ? locate(job, step->operands[RINGLET_A], length, record + HEADER_SIZE)

@@ -1,4 +1,4 @@
-/* One lane of a plan, taken a turn at a time. It never waits, and has no need of the GIL. */
+/* One lane of a plan, taken a turn at a time. It never waits for a link, and runs without the GIL. */
 #pragma once
 
 #include "executor.h"
@@ -6,12 +6,10 @@
 typedef enum {
     UNFINISHED,
     FINISHED,
-    NEEDS_KEY, /* the next record starts a generation: call `executor_rekey`, and take another turn */
     /* The failures. After one, the lane takes no further turn. */
     LINK_BROKEN,
     SIGNATURE_DIFFERS,
     MISFIT,
-    EXCEPTION_SET,
 } Outcome;
 
 typedef struct {

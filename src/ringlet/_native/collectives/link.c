@@ -1,4 +1,4 @@
-/* A link over sockets. */
+/* A link over sockets, and the opening of either kind. */
 #include "link.h"
 
 static int current_socket(const Link *link, int lane) {
@@ -41,4 +41,33 @@ static void end_sleep_on_socket(Link *link, int Py_UNUSED(lane), size_t wanted) 
     if (wanted > 1) set_low_water(link, 1); /* On macOS the mark would hold back reads as well. */
 }
 
-const LinkKind socket_link = {move_on_socket, begin_sleep_on_socket, end_sleep_on_socket};
+static const LinkKind socket_link = {move_on_socket, begin_sleep_on_socket, end_sleep_on_socket};
+
+int link_open(Link *link, PyObject *session, int encrypt) {
+    PyObject *sockets, *keys[LANES];
+    unsigned long long seal, open, tag_size, records_per_key;
+    int *fds = link->sockets;
+    _Static_assert(MAX_PATHS == 4, "the format below");
+    if (!PyArg_ParseTuple(session, "O!(KKKK)OO|w*p", &PyTuple_Type, &sockets, &seal, &open, &tag_size, &records_per_key,
+                          &keys[OUTBOUND], &keys[INBOUND], &link->segment, &link->side) ||
+        !PyArg_ParseTuple(sockets, "i|iii", &fds[0], &fds[1], &fds[2], &fds[3]))
+        return -1;
+    int shared = link->segment.obj != NULL;
+    if (tag_size == 0 || tag_size > LONGEST_TAG || records_per_key == 0 ||
+        (shared && (size_t)link->segment.len != shared_link_bytes)) {
+        PyErr_SetString(PyExc_ValueError, "a link's cipher or shared segment does not fit");
+        return -1;
+    }
+    for (int lane = 0; lane < LANES; lane++)
+        link->ciphers[lane] = (Cipher){(Encrypt *)(uintptr_t)seal, (Decrypt *)(uintptr_t)open,
+                                       .tag_size = encrypt && !shared ? (size_t)tag_size : 0,
+                                       .keys = Py_NewRef(keys[lane]), .records_per_key = records_per_key};
+    link->paths = (int)PyTuple_Size(sockets);
+    link->kind = shared ? &shared_link : &socket_link;
+    return 0;
+}
+
+void link_release(Link *link) {
+    for (int lane = 0; lane < LANES; lane++) Py_XDECREF(link->ciphers[lane].keys);
+    PyBuffer_Release(&link->segment);
+}

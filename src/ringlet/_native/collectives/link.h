@@ -25,13 +25,12 @@ typedef struct {
     void (*end_sleep)(Link *link, int lane, size_t wanted);
 } LinkKind;
 
-extern const LinkKind socket_link, shared_link;
+extern const LinkKind shared_link;
+extern const size_t shared_link_bytes; /* of a segment */
 
 struct Link {
     const LinkKind *kind; /* NULL until there is a link */
     Cipher ciphers[LANES];
-    PyObject *keys[LANES]; /* each gives the key of a generation */
-    uint64_t generations[LANES];
 
     /* Stripes take turns on the sockets. Every plan starts on the first, so small ones use no other. */
     int sockets[MAX_PATHS], paths;
@@ -47,7 +46,9 @@ struct Link {
 #define MSG_NOSIGNAL 0 /* macOS, where the socket has SO_NOSIGPIPE instead */
 #endif
 
-/* Needs the GIL. Returns 0, or -1 with an exception set. The caller sets the socket, and releases `segment`. */
-int shared_link_open(Link *link, PyObject *segment, int side);
+/* These need the GIL. `session` is what `Session.for_c` gives. `link_open` returns 0, or -1 with an exception set,
+ * and the link must be released either way. It does not own the sockets. */
+int link_open(Link *link, PyObject *session, int encrypt);
+void link_release(Link *link);
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }

@@ -22,17 +22,7 @@ typedef struct {
     _Alignas(4096) char buffer[CAPACITY];
 } Side;
 
-int shared_link_open(Link *link, PyObject *segment, int side) {
-    if (PyObject_GetBuffer(segment, &link->segment, PyBUF_WRITABLE) < 0) return -1;
-    if ((size_t)link->segment.len != 2 * sizeof(Side)) {
-        PyBuffer_Release(&link->segment);
-        PyErr_Format(PyExc_ValueError, "a shared segment must have %zu bytes", 2 * sizeof(Side));
-        return -1;
-    }
-    link->side = side;
-    link->kind = &shared_link;
-    return 0;
-}
+const size_t shared_link_bytes = 2 * sizeof(Side);
 
 static Side *own_side(const Link *link) { return (Side *)link->segment.buf + link->side; }
 

@@ -14,23 +14,20 @@ enum { READ_AHEAD = 16 << 10 };
 typedef enum { FAILED = -1, BLOCKED, READY } Outcome;
 
 typedef struct {
-    Cipher cipher;
-    PyObject *keys;     /* gives the key of a generation */
     char *bytes;        /* room for two records */
     size_t start, stop; /* those that have yet to be sent, or opened */
 } Direction;
 
 typedef struct {
     Direction out, in;
-    size_t records_per_key, record_size, burst, room;
+    size_t record_size, burst, room;
     unsigned long long sent;
     int marked; /* the socket's low-water mark is raised */
-    Link way;   /* only moves the bytes. Each call names the socket, which may have been closed. */
+    Link way;   /* Each call names its socket anew, as that may have been closed. */
     PyObject *bad_record;
     /* Of the call in progress. It failed with an exception set, or else for `reason`, or else with `error`. */
     int error;
     const char *reason;
-    PyThreadState *thread;
 } MessageLink;
 
 static const char CAPSULE[] = "ringlet.message_link";
@@ -63,18 +60,6 @@ static PyObject *raise_failure(const MessageLink *link) {
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
-/* Takes the GIL for the first record of each generation. */
-static Outcome renew_key(MessageLink *link, Direction *side) {
-    if (side->cipher.count % link->records_per_key != 0) return READY;
-    PyEval_RestoreThread(link->thread);
-    PyObject *key = PyObject_CallFunction(side->keys, "K", (Length)(side->cipher.count / link->records_per_key));
-    int usable = key != NULL && PyBytes_Check(key) && PyBytes_Size(key) <= LONGEST_KEY;
-    if (usable) memcpy(side->cipher.key, PyBytes_AsString(key), (size_t)PyBytes_Size(key));
-    Py_XDECREF(key);
-    link->thread = PyEval_SaveThread();
-    return usable ? READY : refuse(link, "a record key must be at most 32 bytes");
-}
-
 static int has_room(const MessageLink *link, size_t length) {
     return link->out.stop + HEADER_SIZE + length + LONGEST_TAG <= link->room;
 }
@@ -85,11 +70,9 @@ static Outcome seal(MessageLink *link, const char *payload, size_t length) {
     store_little(record, length, 4);
     if (is_shared(link))
         memcpy(record + HEADER_SIZE, payload, length);
-    else if (renew_key(link, &link->out) == FAILED)
-        return FAILED;
-    else if (cipher_seal(&link->out.cipher, record, payload, length, record + HEADER_SIZE) < 0)
+    else if (cipher_seal(&link->way.ciphers[OUTBOUND], record, payload, length, record + HEADER_SIZE) < 0)
         return refuse(link, "libsodium did not seal a record");
-    link->out.stop += HEADER_SIZE + length + link->out.cipher.tag_size;
+    link->out.stop += HEADER_SIZE + length + link->way.ciphers[OUTBOUND].tag_size;
     return READY;
 }
 
@@ -144,7 +127,7 @@ static Outcome fetch(MessageLink *link, size_t *length) {
         if (have >= HEADER_SIZE) {
             *length = (size_t)load_little(in->bytes + in->start, 4);
             if (*length > link->record_size) return refuse(link, "a record's length is over the limit");
-            size_t size = HEADER_SIZE + *length + in->cipher.tag_size;
+            size_t size = HEADER_SIZE + *length + link->way.ciphers[INBOUND].tag_size;
             if (have >= size) return READY;
             missing = size - have;
         }
@@ -163,15 +146,15 @@ static Outcome fetch(MessageLink *link, size_t *length) {
 /* A NULL `out` opens the record where it lies. */
 static Outcome open_record(MessageLink *link, size_t length, char *out) {
     char *record = link->in.bytes + link->in.start, *sealed = record + HEADER_SIZE;
-    if (!is_shared(link) && renew_key(link, &link->in) == FAILED) return FAILED;
-    if (!is_shared(link) && cipher_open(&link->in.cipher, record, sealed, length, out ? out : sealed) < 0)
+    if (!is_shared(link) && cipher_open(&link->way.ciphers[INBOUND], record, sealed, length, out ? out : sealed) < 0)
         return refuse(link, "a record failed authentication: it was changed or replayed on the way");
-    link->in.start += HEADER_SIZE + length + link->in.cipher.tag_size;
+    link->in.start += HEADER_SIZE + length + link->way.ciphers[INBOUND].tag_size;
     return READY;
 }
 
 static Outcome read_records(MessageLink *link, char *out, size_t nbytes, size_t *position) {
-    if (is_shared(link) && *position < nbytes) return move(link, INBOUND, out + *position, nbytes - *position, position);
+    if (is_shared(link) && *position < nbytes)
+        return move(link, INBOUND, out + *position, nbytes - *position, position);
     for (size_t length, stop = smaller(nbytes, *position + link->burst); *position < stop; *position += length) {
         Outcome outcome = fetch(link, &length);
         if (outcome != READY) return outcome;
@@ -199,9 +182,9 @@ static PyObject *link_write(PyObject *Py_UNUSED(module), PyObject *args) {
     Outcome outcome = FAILED;
     if (leaves_borrow(&content, arrays, 0) == 0) {
         link->way.sockets[0] = fd;
-        link->thread = PyEval_SaveThread();
+        PyThreadState *thread = PyEval_SaveThread();
         outcome = write_records(link, note, (size_t)length, &content, &position);
-        PyEval_RestoreThread(link->thread);
+        PyEval_RestoreThread(thread);
     }
     leaves_release(&content);
     if (outcome == FAILED) return raise_failure(link);
@@ -214,11 +197,11 @@ static PyObject *link_read_note(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&i:link_read_note", as_link, &link, &fd)) return NULL;
     size_t length;
     link->way.sockets[0] = fd;
-    link->thread = PyEval_SaveThread();
+    PyThreadState *thread = PyEval_SaveThread();
     Outcome outcome = fetch(link, &length);
     const char *note = link->in.bytes + link->in.start + HEADER_SIZE;
     if (outcome == READY) outcome = open_record(link, length, NULL);
-    PyEval_RestoreThread(link->thread);
+    PyEval_RestoreThread(thread);
     if (outcome == FAILED) return raise_failure(link);
     return outcome == READY ? PyBytes_FromStringAndSize(note, (Py_ssize_t)length) : Py_NewRef(Py_None);
 }
@@ -231,9 +214,9 @@ static PyObject *link_read(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&iw*n:link_read", as_link, &link, &fd, &out, &start)) return NULL;
     size_t position = (size_t)start;
     link->way.sockets[0] = fd;
-    link->thread = PyEval_SaveThread();
+    PyThreadState *thread = PyEval_SaveThread();
     Outcome outcome = read_records(link, out.buf, (size_t)out.len, &position);
-    PyEval_RestoreThread(link->thread);
+    PyEval_RestoreThread(thread);
     PyBuffer_Release(&out);
     return outcome == FAILED ? raise_failure(link) : PyLong_FromSize_t(position);
 }
@@ -254,24 +237,17 @@ static PyObject *link_expect(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static void destroy(PyObject *capsule) {
     MessageLink *link = PyCapsule_GetPointer(capsule, CAPSULE);
-    Py_DECREF(link->out.keys);
-    Py_DECREF(link->in.keys);
+    link_release(&link->way);
     Py_DECREF(link->bad_record);
-    PyBuffer_Release(&link->way.segment);
     PyMem_Free(link);
 }
 
 static PyObject *new_link(PyObject *Py_UNUSED(module), PyObject *args) {
-    unsigned long long encrypt, decrypt, tag_size;
-    PyObject *sending, *receiving, *bad_record, *segment = NULL;
-    int side = 0;
-    Py_ssize_t records_per_key, record_size, burst;
-    if (!PyArg_ParseTuple(args, "(KKK)OOnnnO|Op:new_link", &encrypt, &decrypt, &tag_size, &sending, &receiving,
-                          &records_per_key, &record_size, &burst, &bad_record, &segment, &side))
-        return NULL;
-    if (tag_size > LONGEST_TAG || records_per_key < 1 || record_size < READ_AHEAD || record_size > MAX_PAYLOAD ||
-        burst < 1)
-        return PyErr_Format(PyExc_ValueError, "a link's tag or limits are out of range");
+    PyObject *session, *bad_record;
+    Py_ssize_t record_size, burst;
+    if (!PyArg_ParseTuple(args, "OnnO:new_link", &session, &record_size, &burst, &bad_record)) return NULL;
+    if (record_size < READ_AHEAD || record_size > MAX_PAYLOAD || burst < 1)
+        return PyErr_Format(PyExc_ValueError, "a link's limits are out of range");
     /* The buffers follow the struct. Only the pages in use are ever resident. */
     size_t room = 2 * (HEADER_SIZE + (size_t)record_size + LONGEST_TAG);
     MessageLink *link = PyMem_Malloc(sizeof *link + 2 * room);
@@ -281,19 +257,15 @@ static PyObject *new_link(PyObject *Py_UNUSED(module), PyObject *args) {
         PyMem_Free(link);
         return NULL;
     }
-    Cipher cipher = {.encrypt = (Encrypt *)(uintptr_t)encrypt, .decrypt = (Decrypt *)(uintptr_t)decrypt,
-                     .tag_size = segment ? 0 : (size_t)tag_size};
     *link = (MessageLink){
-        .out = {.cipher = cipher, .keys = Py_NewRef(sending), .bytes = (char *)(link + 1)},
-        .in = {.cipher = cipher, .keys = Py_NewRef(receiving), .bytes = (char *)(link + 1) + room},
-        .records_per_key = (size_t)records_per_key,
+        .out = {.bytes = (char *)(link + 1)},
+        .in = {.bytes = (char *)(link + 1) + room},
         .record_size = (size_t)record_size,
         .burst = (size_t)burst,
         .room = room,
-        .way = {.kind = &socket_link, .paths = 1},
         .bad_record = Py_NewRef(bad_record),
     };
-    if (segment != NULL && shared_link_open(&link->way, segment, side) < 0) Py_CLEAR(capsule);
+    if (link_open(&link->way, session, 1) < 0) Py_CLEAR(capsule);
     return capsule;
 }
 

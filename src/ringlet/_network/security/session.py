@@ -4,10 +4,11 @@ import hashlib
 import mmap
 import socket
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
+from ringlet._network.security import records
 from ringlet._network.security.aead import AEGIS, SodiumAead
-from ringlet._network.security.records import Cipher
 
 
 class Segment(NamedTuple):
@@ -42,7 +43,13 @@ class Session:
         self._taken = True
         return self.send_secret, self.receive_secret
 
-    def ciphers(self) -> tuple[Cipher, Cipher]:
+    def for_c(self) -> tuple[object, ...]:
+        """What C opens a link with. It takes the secrets, and the session must outlive the link."""
+        aead, sockets = self.aead, tuple(sock.fileno() for sock in (self.sock, *self.further))
+        keys = [partial(records.record_key, aead, secret) for secret in self.take_secrets()]
+        return sockets, (*aead.addresses, aead.tag_size, records.RECORDS_PER_KEY), *keys, *(self.shared or ())
+
+    def ciphers(self) -> tuple[records.Cipher, records.Cipher]:
         """The sealer and the opener. They take the secrets."""
         send, receive = self.take_secrets()
-        return Cipher(self.aead, send), Cipher(self.aead, receive)
+        return records.Cipher(self.aead, send), records.Cipher(self.aead, receive)

@@ -4,7 +4,6 @@ With `ringlet://` the group forms first, and tells torch the rank. With any othe
 has ranks and a store, and the members use that store to find each other.
 """
 
-import logging
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -24,6 +23,7 @@ from ringlet._api import Group, form_group
 from ringlet._errors import RingletError
 from ringlet._group.collectives import dispatcher_of
 from ringlet._launch import takeover
+from ringlet._log import log
 from ringlet._network.routes import Route, interface_of
 from ringlet._network.transport.node_info import NodeInfo
 from ringlet._network.transport.peer import contact_of
@@ -36,8 +36,6 @@ from ringlet.torch._backend.process_group import ProcessGroupRinglet
 from ringlet.torch._backend.store import CHANNEL, GroupStore, Table
 from ringlet.torch._backend.timeouts import as_gloo_says, seconds_of
 from ringlet.torch._backend.work import BackendError, JoinTimeout, for_torch
-
-log = logging.getLogger("ringlet")
 
 
 @dataclass
