@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable
 from functools import partial
-from typing import SupportsFloat, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
 from numpy import ndarray
 
@@ -70,8 +70,9 @@ class Collectives:
         """
         dispatcher, key = self._dispatcher, None
         if type(x) is ndarray and weight is None and compression is None and isinstance(op, str):
-            prepared = dispatcher.repeats.get(key := (op, x.shape, x.dtype))
-            if prepared is not None and x.flags.carray and dispatcher.repeat(prepared, x):
+            array: Any = x
+            prepared = dispatcher.repeats.get(key := (op, array.shape, array.dtype))
+            if prepared is not None and array.flags.carray and dispatcher.repeat(prepared, array):
                 return x
         operation, tree = prepare_all_reduce(x, op, weight, compression)
         operation.repeat_key = key

@@ -2,14 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ringlet._collectives import AllReduce, Communicator, LinkBroken, Operation, Workspace
 from ringlet._group.connection_pool import ConnectionPool
 from ringlet._group.future import waited
-from ringlet._group.runner import Result, Runner
+from ringlet._group.runner import Prepared, Result, Runner
 from ringlet._group.stall_detector import StallDetector
 from ringlet._log import log
 from ringlet._membership.driver import GroupHandle
@@ -32,11 +32,9 @@ MAX_REPEATS = 256
 
 
 @dataclass(slots=True)
-class Repeat:
-    """A small all-reduce of one array, prepared to run again in one view. It is a runner's `Prepared`."""
+class Repeat(Prepared):
+    """A small all-reduce of one array, kept to run again on others like it."""
 
-    view: View
-    execute: Callable[..., int]
     operation: AllReduce
     # As it is before a scope stamps it.
     signature: int

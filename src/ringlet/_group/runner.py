@@ -1,6 +1,7 @@
 """The decisions that make an operation all or nothing through any change of view. There is no I/O here."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ringlet._collectives import LinkBroken, Missing, Operation, SignatureDiffers
@@ -40,11 +41,12 @@ class DataPlane(Protocol):
         """Hand the committed result to the caller."""
 
 
-class Prepared(Protocol):
+@dataclass(slots=True)
+class Prepared:
     """An operation's one plan in one view, whose result is as large as its input."""
 
     view: View
-    #: Takes the inputs, the number, the signature, the flags and True, and returns all members' flags.
+    # Takes the inputs, the number, the signature, the flags and True, and returns all members' flags.
     execute: Callable[..., int]
 
 

@@ -41,9 +41,11 @@ class Letterbox(contextlib.ExitStack):
 
     def take(self, nbytes: int) -> mmap.mmap | None:
         """What has been handed out, if any. Anyone on the machine can see the address, and send to it."""
+        if self.sock is None:
+            return None
         with _or_else_without():
-            for sock in [self.sock] * MOST_STRAYS if self.sock else ():
-                given, descriptors, _, _ = socket.recv_fds(sock, len(self._password), 1)
+            for _ in range(MOST_STRAYS):
+                given, descriptors, _, _ = socket.recv_fds(self.sock, len(self._password), 1)
                 for descriptor in descriptors:
                     self.callback(os.close, descriptor)
                 if descriptors and hmac.compare_digest(given, self._password):
