@@ -78,6 +78,20 @@ def test_repeated_calls_give_what_first_calls_do(local, size, kernels):
     assert all(results([local.start(repeat_in_many_ways, size, env=env) for env in environments]))
 
 
+def test_a_repeated_call_on_a_tensor_counts_as_a_change_to_it(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(Dispatcher, "repeat", Dispatcher.repeat)
+    taken = count_repeats()
+    with ringlet.join(size=1) as group:
+        for _ in range(3):
+            weight = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+            loss = (weight * weight).sum()
+            assert group.all_reduce(weight) is weight
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+    assert len(taken) == 2
+
+
 def repeat_until_told():
     taken, told = count_repeats(), threading.Event()
     threading.Thread(target=lambda: (listen(), told.set()), daemon=True).start()

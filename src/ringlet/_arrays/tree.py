@@ -214,13 +214,18 @@ def flatten(x: Any, *, write: bool) -> Tree:
     Raises TypeError or ValueError, naming the leaf, for what is no dense array or, with `write`, cannot hold
     a result. `x` is then unchanged.
     """
+    return lone(x, write) or _Nested(x, write)
+
+
+def lone(x: Any, write: bool) -> Tree | None:
+    """`flatten`, if `x` is one mutable array in host memory."""
     adapter = adapter_for(x)
     try:
         view = adapter.view(x, write) if adapter and adapter.mutable else None
     except (TypeError, ValueError) as error:
         raise _at("", error) from None
     if view is None:
-        return _Nested(x, write)
+        return None
     tree = Tree()
     tree._value, tree._adapter = x, adapter
     tree.sources = views = [view]

@@ -47,10 +47,8 @@ def add_in_place(plan: Builder, form: Reduction) -> None:
 def common_memory(comm: Communicator, nbytes: int) -> memoryview | None:
     """All members call it in the same operation, and get the same memory, or else all get None."""
     if comm.common is not None and len(comm.common) < nbytes:
-        size, secret = (
-            SKEW + max(nbytes, 2 * len(comm.common)),
-            secrets.token_bytes(shared_memory.SECRET_SIZE),
-        )
+        size = SKEW + max(nbytes, 2 * len(comm.common))
+        secret = secrets.token_bytes(shared_memory.SECRET_SIZE)
         with shared_memory.Letterbox(secret) as letterbox:
             others = [row.tobytes() for row in share(comm, np.frombuffer(secret, np.uint8))[1:]]
             memory = None if comm.rank else shared_memory.hand_out(size, others)

@@ -8,7 +8,7 @@ from typing import Any, SupportsFloat, TypeVar
 from numpy import ndarray
 
 from ringlet import _collectives
-from ringlet._arrays import Tree, flatten
+from ringlet._arrays import Tree, flatten, lone
 from ringlet._collectives import Operation
 from ringlet._collectives.compression import CompressedAllReduce, Compression
 from ringlet._group.dispatcher import Dispatcher, Refit
@@ -69,11 +69,15 @@ class Collectives:
         weighted, and a zero total raises `ValueError` everywhere.
         """
         dispatcher, key = self._dispatcher, None
-        if type(x) is ndarray and weight is None and compression is None and isinstance(op, str):
+        if weight is None and compression is None and isinstance(op, str):
             array: Any = x
-            prepared = dispatcher.repeats.get(key := (op, array.shape, array.dtype))
-            if prepared is not None and array.flags.carray and dispatcher.repeat(prepared, array):
-                return x
+            tree = None
+            # The usual array needs no tree, which would add much to a small call.
+            if (type(x) is ndarray and array.flags.carray) or (tree := lone(x, True)):
+                array = tree.sources[0] if tree else array
+                prepared = dispatcher.repeats.get(key := (op, array.shape, array.dtype))
+                if prepared is not None and dispatcher.repeat(prepared, array):
+                    return tree.finish() if tree else x
         operation, tree = prepare_all_reduce(x, op, weight, compression)
         operation.repeat_key = key
         result: T = dispatcher.run(operation, tree)
