@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 import tempfile
 from pathlib import Path
@@ -11,7 +12,9 @@ import psutil
 import pytest
 
 import ringlet
-from lab import results, wait_until
+from lab import report, results, wait_until
+from ringlet._collectives import Communicator
+from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._network import platform, shared_memory
 from tests.collectives.harness import connection_pair
 from tests.connectivity.members import Job, checked_sum
@@ -95,6 +98,38 @@ def test_large_sums_on_one_machine_go_on_through_resets_and_old_memory_is_given_
     wait_until(lambda: [len(segments(process.pid)) for process in processes] == [3] * 3)
     processes[0].tell()
     results(processes)
+
+
+def lose_the_other_in_a_large_sum():
+    with ringlet.join(size=2, elastic=True) as group:
+        group.all_reduce(np.ones(MIB))
+        report("rank", group.rank)
+        if group.rank:
+            Communicator.run = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        return np.unique(group.all_reduce(np.full(MIB, 5.0))).tolist()
+
+
+def test_a_sum_that_starts_again_takes_nothing_from_the_old_common_memory(local):
+    processes = [local.start(lose_the_other_in_a_large_sum) for _ in range(2)]
+    assert min(processes, key=lambda process: process.expect("rank")).result() == [5]
+
+
+def talk_in_subgroups():
+    with ringlet.join(size=2) as group:
+        group.barrier()
+        for turn in range(8):
+            subgroup = Collectives(dispatcher_of(group).subgroup(f"turn {turn}", [0, 1]))
+            subgroup.send(np.ones(1), 1 - group.rank)
+            subgroup.recv(np.ones(1), 1 - group.rank)
+            dispatcher_of(subgroup).leave(60)
+            wait_until(lambda left=subgroup: dispatcher_of(left).runner("").membership.ended)
+        # The group's own link, and those of the last subgroup.
+        wait_until(lambda: len(segments(os.getpid())) <= 3)
+        group.barrier()
+
+
+def test_the_segments_of_a_closed_subgroup_are_given_back(local):
+    results([local.start(talk_in_subgroups) for _ in range(2)])
 
 
 def test_two_machines_of_two_send_what_two_of_one_would(lab):

@@ -1,6 +1,8 @@
 """A small all-reduce that has run before takes a shorter way, and keeps every guarantee."""
 
+import contextlib
 import itertools
+import json
 import threading
 import weakref
 
@@ -10,6 +12,7 @@ import pytest
 import ringlet
 from lab import listen, report, results
 from ringlet._group.dispatcher import Dispatcher
+from ringlet._group.runner import Runner
 from tests.group.test_faults import await_progress
 
 
@@ -90,6 +93,38 @@ def test_a_repeated_call_on_a_tensor_counts_as_a_change_to_it(monkeypatch):
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 loss.backward()
     assert len(taken) == 2
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+@pytest.mark.parametrize("signal", ["interrupt", "close"])
+def test_a_signal_just_after_the_commit_gives_the_result_or_an_error(monkeypatch, repeated, signal):
+    complete = Runner.complete
+
+    def signalled(*arguments):
+        result = complete(*arguments)
+        if signal == "interrupt":
+            raise KeyboardInterrupt
+        group.close()
+        return result
+
+    with ringlet.join(size=1) as group:
+        group.all_reduce(np.zeros(3 if repeated else 4))
+        monkeypatch.setattr(Runner, "complete", signalled)
+        x = np.ones(3)
+        with contextlib.suppress(KeyboardInterrupt, ringlet.RingletError):
+            group.all_reduce(x)
+        assert (x == 1).all()
+        with pytest.raises(ringlet.RingletError, match=r"cut an operation short|closed"):
+            group.all_reduce(x)
+
+
+def test_each_repeated_call_is_traced(monkeypatch, tmp_path):
+    monkeypatch.setenv("RINGLET_TRACE", str(tmp_path / "trace.json"))
+    with ringlet.join(size=1) as group:
+        for _ in range(3):
+            group.all_reduce(np.ones(3))
+    events = json.loads((tmp_path / "trace.json").read_text())
+    assert [event["name"] for event in events].count("all_reduce") == 3
 
 
 def repeat_until_told():

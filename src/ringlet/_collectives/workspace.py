@@ -4,6 +4,8 @@ import contextlib
 import mmap
 import threading
 
+from ringlet._errors import RingletError
+
 _PIECE = 8 << 20
 # Large arrays start a few bytes into a page. Copying to one from the start of a page takes a slow path of
 # AMD's `rep movsb`, up to 15 times slower, so RESULT starts in the middle of a page.
@@ -18,12 +20,13 @@ def _anonymous_memory(nbytes: int) -> mmap.mmap:
 class Workspace:
     """`read` may be called from any thread, the rest from the one that runs operations."""
 
+    # RESULT and STAGING. Until `close` it is always this list, and neither shrinks.
+    buffers: list[memoryview]
     _personal: memoryview
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # RESULT and STAGING. It is always this list, and neither shrinks before `close`.
-        self.buffers: list[memoryview] = []
+        self._closed = False
         self._empty()
 
     def result(self, nbytes: int) -> memoryview:
@@ -56,16 +59,19 @@ class Workspace:
     def close(self) -> None:
         """Give the memory back, as soon as no view of it is left."""
         with self._lock:
+            self._closed = True
             self._empty()
 
     def _empty(self) -> None:
         self._memory = _anonymous_memory(SKEW)
         self._personal = memoryview(bytearray())
-        self.buffers[:] = memoryview(self._memory)[SKEW:], self._personal
+        self.buffers = [memoryview(self._memory)[SKEW:], self._personal]
         self._used = 0
 
     def _grow(self, nbytes: int) -> None:
         with self._lock:
+            if self._closed:  # By a signal handler. New memory would pass for a result of zeros.
+                raise RingletError("the group was closed during this operation")
             if nbytes > len(self.buffers[0]):
                 memory = _anonymous_memory(SKEW + max(nbytes, 2 * len(self.buffers[0])))
                 if nbytes >= _PIECE and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -96,8 +96,9 @@ class Dispatcher:
                 links.started = started = perf_counter()
                 operation.sources = operation.summands = arrays = (array,)
                 operation.signature = prepared.signature
+                buffers = links.workspace.buffers
                 links.runner.complete(operation, prepared)
-                scatter(links.workspace.buffers[0], arrays)
+                scatter(buffers[0], arrays)
             except KeyboardInterrupt as error:
                 links.runner.abandon(error)
                 raise

@@ -105,7 +105,9 @@ class Engine:
         links, self._links = self._links[runner], {r: x for r, x in self._links.items() if r is not runner}
         links.close()
         # What was sent to the old membership must not be taken for a message of the next.
-        self.mailbox.empty(runner.membership.view.group.partition(SUBGROUP)[2])
+        self.mailbox.empty(box := runner.membership.view.group.partition(SUBGROUP)[2])
+        if box:
+            self.mailbox.forget(box)
 
     @property
     def hurried(self) -> bool:

@@ -93,8 +93,6 @@ class Runner:
 
     def run(self, operation: Operation) -> Any:
         """Raises a `RingletError` with the caller's arrays unchanged. Any other failure leaves the group."""
-        if self.stopped:
-            raise failures.stopped(operation.kind, self.stopped)
         operation.begin(self.members)
         result = self.complete(operation)
         try:
@@ -108,6 +106,8 @@ class Runner:
 
     def complete(self, operation: Operation, prepared: Prepared | None = None) -> Result:
         """`run`, short of the delivery. `prepared` stands in for the data plane while its view lasts."""
+        if self.stopped:
+            raise failures.stopped(operation.kind, self.stopped)
         membership, scope, view = self.membership, self._scope, self._view
         if scope:
             scope.stamp(operation)
@@ -130,6 +130,7 @@ class Runner:
                         result = self._data.fetch(view, holder, number)
                     else:
                         result = self._data.execute(view, operation, number, flags)
+                    # In this order: once `finished` is set, any event may commit it. See `catch_up`.
                     self.latest, membership.finished = result, number
                     if membership.calm or self._commit(number, view):
                         break

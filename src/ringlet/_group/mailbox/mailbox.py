@@ -134,10 +134,10 @@ class Mailbox:
                 request.error, request.done = error, True
         self._summon()
 
-    def forget(self, member: str) -> None:
-        """Drop the connections to a member that is gone. What it sent can still be received."""
+    def forget(self, gone: str) -> None:
+        """Drop the connections to a member, or of a box. What has arrived can still be received."""
         if self._thread:
-            self._assign(partial(self._forget, member))
+            self._assign(partial(self._forget, gone))
 
     def progress(self) -> list[object]:
         """A value that changes while messages are on their way out."""
@@ -367,10 +367,10 @@ class Mailbox:
         else:
             outbox.connect(new_link(outcome.session))
 
-    def _forget(self, member: str) -> None:
+    def _forget(self, gone: str) -> None:
         for slot, outbox in list(self._outboxes.items()):
-            if slot[1] == member and not (outbox.send or outbox.dialling):
+            if gone in slot and not (outbox.send or outbox.dialling):
                 self._outboxes.pop(slot).disconnect()
         for slot, inbox in self._inboxes.items():
-            if slot[1] == member:
+            if gone in slot:
                 inbox.forget()
