@@ -113,7 +113,7 @@ class Training:
             if done + length >= self._steps:
                 optimizer.synchronize()
 
-        length = options["local_steps"]
+        length = optimizer.local_steps
         return self._in_steps(train, optimizer, length)
 
     def _in_steps(self, train, diloco=None, length=1, **state):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 BATCH = 8  # windows of 128 bytes, for each host and step
 TOKENS = BATCH * 128
 ONE_HOST, DDP, EXACT, STREAMED, BEST = "one-host", "ddp", "exact", "diloco-streamed", "diloco-sparse"
-AUTO = "auto"
+AUTO, DEFAULT = "auto", "diloco-default"
 TUNING_SEED = 0
 PATIENCE = 3600  # seconds: a run takes long, and may share its cores
 # For every method alike. Otherwise glibc hands a step's activations back to the kernel, and in a virtual
@@ -40,6 +40,8 @@ _REFERENCE_RATES = _RATES + _rates(7e-4, 1.4e-3)
 _INT8 = {"compression": {"method": "int8"}}
 
 METHODS = {
+    # At DDP's best rate, as a user who gives no settings would have it.
+    DEFAULT: Method("DiLoCo with no settings", "diloco", _rates(1.4e-3)),
     BEST: Method(
         "DiLoCo, streamed, sparse, 3 steps",
         "diloco",
@@ -67,7 +69,9 @@ METHODS = {
     DDP: Method("DDP on Gloo", "ddp", _REFERENCE_RATES),
     ONE_HOST: Method("One host", "alone", _REFERENCE_RATES),
     "diloco": Method(
-        "DiLoCo", "diloco", _outer((1e-3, 20, 0.7, 0.9), (1.5e-3, 20, 0.8, 0.6), (1.5e-3, 50, 0.8, 0.6))
+        "DiLoCo with outer momentum",
+        "diloco",
+        _outer((1e-3, 20, 0.7, 0.9), (1.5e-3, 20, 0.8, 0.6), (1.5e-3, 50, 0.8, 0.6)),
     ),
     "local-sgd": Method(
         "Local SGD", "diloco", _RATES, {"local_steps": 20, "outer_lr": 1.0, "outer_momentum": 0.0}

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+#: The fact of a setting that the program leaves to the state that it loads, or else to the default.
+NOT_GIVEN = "not given"
+
 
 class Participant:
     """The working part of a public object, which keeps it as `_participant`. For the training thread only."""

@@ -94,8 +94,8 @@ def test_the_remedy_fits_what_the_job_already_does():
     assert "one call" in advice.remedy([period(2, 2, size=100)])
     for method in ("all_reduce", "int8"):
         assert 'compression="auto"' in advice.remedy([period(2, 2, method)])
-    assert '"sparse"' in advice.remedy([period(2, 2, "int8")])
-    assert '"sparse"' not in advice.remedy([period(2, 2, "sparse")])
+    assert "send far less" in advice.remedy([period(2, 2, "int8")])
+    assert "send far less" not in advice.remedy([period(2, 2, "sparse")])
 
 
 def short_of_descriptors(short):

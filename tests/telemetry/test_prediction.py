@@ -63,7 +63,7 @@ def test_on_a_slow_link_no_method_is_promised_more_than_the_wire_allows(lab):
     first, second = lab.hosts(2, rate="20mbit")
     text, page = results([first.start([*command, "--json"]), second.start(command)], 120)
     rows = {row["method"]: row for row in json.loads(text)["prediction"]["methods"]}
-    assert list(rows) == [*prediction.METHODS, "diloco", "diloco+int8", "streamed+int8", "streamed+sparse"]
+    assert list(rows) == [*prediction.METHODS, "streamed+int8", "streamed+sparse"]
     for method, row in rows.items():
         assert row["speedup"] == pytest.approx(2 / (1 + row["seconds"]))
         assert f"{method}  " in page and f"{row['speedup']:.2f}x" in page

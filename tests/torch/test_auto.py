@@ -61,7 +61,7 @@ class Dictated:
         """With `exact` no rung compresses, so that only the schedule is left to compare."""
         dictate(lambda: self.place)
         if exact:
-            _auto.LADDER = [ladder.Rung("", "", steps=steps) for steps in (1, 1, 3, 4)]
+            _auto.LADDER_FOR_ADAM = [ladder.Rung("", "", steps=steps) for steps in (1, 1, 3, 4)]
 
 
 def _serve(pipe, environment, job, arguments):

@@ -14,22 +14,6 @@ def said(caplog):
     return lambda: [record.getMessage() for record in caplog.records if "in loss" in record.getMessage()]
 
 
-def test_the_default_outer_step_is_warned_of_in_short_rounds(said):
-    import torch
-
-    import ringlet.torch
-
-    weights = torch.zeros(3, requires_grad=True)
-    with ringlet.join(size=1) as group:
-        ringlet.DiLoCo(weights, group, local_steps=500)
-        ringlet.DiLoCo(weights, group, outer_lr=1, outer_momentum=0)
-        assert not said()
-        ringlet.torch.DiLoCo(torch.optim.SGD([weights]), group)
-        ringlet.DiLoCo(weights, group, local_steps=3)
-    (warning,) = said()
-    assert "13%" in warning and "outer_momentum=0" in warning
-
-
 def test_few_values_are_warned_of_for_gradients_only(said):
     import torch
 

@@ -17,6 +17,7 @@ CASES = {
     "local sgd": {"local_steps": 3, "outer_lr": 1.0, "outer_momentum": 0.0},
     "streamed": {"local_steps": 8, "outer_lr": 0.8, "outer_momentum": 0.5, "fragments": 2, "overlap": 2},
 }
+FORMER = {"outer_lr": 0.8, "outer_momentum": 0.6}  # The defaults of the first release.
 # With how far a weight may end from the exact result. A step of four bits is 127 / 7 of one of eight.
 COMPRESSED = {"int8": ({}, 0.02), "int4": ({}, 0.36), "sparse": ({"ratio": 0.9}, 0.36)}
 
@@ -145,10 +146,10 @@ def test_the_outer_state_reaches_a_newcomer_and_local_state_is_no_drift(lab):
     assert "drifted" not in survivor.stderr
 
 
-def train_alone(rounds, checkpoint=None):
+def train_alone(rounds, checkpoint=None, **settings):
     weights = np.linspace(-2, 2, 5)
     with ringlet.join(size=1) as group:
-        diloco = ringlet.DiLoCo(weights, group, local_steps=2)
+        diloco = ringlet.DiLoCo(weights, group, local_steps=2, **settings)
         for _ in group.steps(rounds, {"weights": weights, "diloco": diloco}, checkpoint=checkpoint):
             for _ in range(diloco.local_steps):
                 weights[:] = pulled(weights, 1)
@@ -164,8 +165,11 @@ def test_a_checkpoint_resumes_to_the_same_bits(tmp_path):
 
 def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
     released = shutil.copytree(Path(__file__).parents[1] / "fixtures/diloco-v1/arrays", tmp_path / "released")
-    assert train_alone(0, released).tolist() == train_alone(3).tolist()
-    assert train_alone(6, released).tolist() == train_alone(6).tolist()
+    assert train_alone(0, released).tolist() == train_alone(3, **FORMER).tolist()
+    # The second resume is from a checkpoint of this release.
+    for rounds in 6, 9:
+        assert train_alone(rounds, released).tolist() == train_alone(rounds, **FORMER).tolist()
+    assert train_alone(9, **FORMER).tolist() != train_alone(9).tolist()
 
 
 def test_only_a_difference_in_the_outer_state_is_drift():

@@ -1,5 +1,7 @@
 """compression="auto", with each step's method dictated."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -35,10 +37,16 @@ def test_members_evaluate_save_and_end_with_equal_weights(start):
     assert all(text.startswith("As a step takes") for text in first["warnings"])
     assert "cost about" in first["warnings"][0]
 
+    # Release 0.1.0 did not record the outer step, and its runs go on with the plain mean.
+    stored = machines[0].folder / "out/checkpoint-13/ringlet_progress.json"
+    record = json.loads(stored.read_text())
+    assert record.pop("for_adam")
+    stored.write_text(json.dumps(record))
     resumed = [start(name, places=[ROUNDS] * 16, max_steps=16, resume=True, **options) for name in "ac"]
     first, second = (machine.result() for machine in resumed)
     assert_same_result(first, second)
     assert list(second["steps"]) == [14, 15, 16]
+    assert not json.loads((resumed[1].folder / "out/checkpoint-16" / stored.name).read_text())["for_adam"]
 
 
 def test_a_death_and_a_return_in_streamed_rounds(start):

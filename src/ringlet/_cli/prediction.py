@@ -14,18 +14,17 @@ import numpy as np
 
 import ringlet
 from ringlet._cli.local_nodes import Event
-from ringlet._training.averaging.loss_costs import COSTS, SPARSE, STREAMED
+from ringlet._training.averaging.loss_costs import COSTS
 
 METHODS = ("plain", "bf16", "fp16", "int8", "int4", "sparse", "topk", "powersgd")
-LOCAL_STEPS = 20
 # A streamed round has these steps. Each fragment has one of them to travel in.
 STREAMED_STEPS, FRAGMENTS = 3, 2
 # Those that cost little in loss, the mildest first, and how to ask for each.
 ADVISED = {
     "plain": "no compression",
     "int8": 'compression=Compression("int8")',
-    "streamed+int8": f'DiLoCo({STREAMED}, compression=Compression("int8"))',
-    "streamed+sparse": f"DiLoCo({STREAMED}, compression={SPARSE})",
+    "streamed+int8": "ringlet.DiLoCo with no settings",
+    "streamed+sparse": "ringlet.torch.DiLoCo with no settings, around AdamW",
 }
 # The advice is the mildest of them that has this share of the speed of the fastest.
 FAST_ENOUGH = 0.9
@@ -66,8 +65,7 @@ def predict(group: ringlet.Group, parameters: int, step_seconds: float) -> Event
 
 def outlook(averaging: dict[str, float], members: int, step_seconds: float) -> Event:
     """From the seconds that each of `METHODS` takes for the whole model."""
-    seconds = averaging | {"diloco": averaging["plain"] / LOCAL_STEPS}
-    seconds["diloco+int8"] = averaging["int8"] / LOCAL_STEPS
+    seconds = dict(averaging)
     for method in ("int8", "sparse"):
         seconds[f"streamed+{method}"] = (
             max(averaging[method] - FRAGMENTS * step_seconds, 0.0) / STREAMED_STEPS
@@ -94,8 +92,7 @@ def table(prediction: Event) -> str:
             _ROW.format(row["method"], f"{row['seconds'] * 1e3:,.1f}", f"{row['speedup']:.2f}x", loss)
         )
     lines.append(
-        f"\nDiLoCo averages once in {LOCAL_STEPS} steps, and streamed once in {STREAMED_STEPS}, while "
-        "training goes on.\n"
+        f"\nDiLoCo's streamed rounds average once in {STREAMED_STEPS} steps, while training goes on.\n"
         "The costs in loss are those of ringlet's benchmark on two machines: check your own.\n"
     )
     if any(row["method"] == advice and row["speedup"] <= 1 for row in prediction["methods"]):

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from ringlet._arrays.frameworks import is_imported
+from ringlet._participant import NOT_GIVEN
 from ringlet._state.manifest import ArrayNote, Keys, SavedObject, entry_name, notes_in, walk
 from ringlet._text import listed, printable
 
 _OBJECT = "an object with a state_dict"
 _PLAIN = "no array or object itself"
+# What release 0.1.0 stored for the settings that a DiLoCo was not given.
+_FORMER = {("outer_lr", "0.8"), ("outer_momentum", "0.6"), ("fragments", "1"), ("compression", "None")}
 
 
 def _fixed_parts(root: dict[str, Any]) -> dict[Keys, Any]:
@@ -94,7 +97,11 @@ def difference(mine: dict[str, Any], theirs: dict[str, Any]) -> str | None:
     incoming = _fixed_parts(theirs)
     incoming = {keys: node for keys, node in incoming.items() if not _fills_in(mine, keys, node)}
     expected = dict.fromkeys(names[1], _PLAIN) | _facts_of(incoming)
-    if reason := compare(*names) or compare(facts(mine), expected):
+    own = facts(mine)
+    for name, fact in expected.items():
+        if own.get(name) == NOT_GIVEN and (name.rpartition(".")[2], fact) in _FORMER:
+            own[name] = fact
+    if reason := compare(*names) or compare(own, expected):
         return reason
     for keys, node in _fixed_parts(mine).items():
         other: Any = incoming.get(keys)

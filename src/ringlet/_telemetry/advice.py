@@ -143,8 +143,8 @@ def remedy(periods: Sequence[Period]) -> str:
         )
     if method in MILD:
         return (
-            f"It already compresses with {method}. To send far less, {auto}; or use DiLoCo with overlap=1 "
-            f'and Compression("sparse", feedback=0.9). {predict}'
+            f"It already compresses with {method}. To send far less, {auto}; or wrap AdamW in "
+            f"ringlet.torch.DiLoCo. {predict}"
         )
     return (
         f"It already compresses with {method}, so give each exchange more work to hide behind: accumulate "

@@ -6,7 +6,6 @@ Collectives are made only where all members are at the same place: at the start 
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,19 +17,19 @@ from ringlet._collectives.compression import Compression
 from ringlet._errors import RingletError
 from ringlet._group.collectives import dispatcher_of
 from ringlet._group.future import waited
+from ringlet._log import log
 from ringlet._numbers import integer
 from ringlet._participant import Participant, participant_of
 from ringlet._text import listed
 from ringlet._training.averaging.chooser import Chooser
-from ringlet._training.averaging.ladder import LADDER, WITHOUT_ROUNDS, Rung, Traffic
+from ringlet._training.averaging.ladder import LADDER, LADDER_FOR_ADAM, WITHOUT_ROUNDS, Rung, Traffic
 from ringlet._training.averaging.opening_broadcast import batches
+from ringlet._training.averaging.settings import is_adam
 from ringlet._training.averaging.streamed_rounds import StreamedRounds
 from ringlet._training.averaging.switch import Switch
 from ringlet.torch._apart import Apart
 from ringlet.torch._names import parameters_of
 from ringlet.torch._stage.devices import clock
-
-log = logging.getLogger("ringlet")
 
 # A step is about this many times as long as its backward pass, until one has been timed.
 STEP_TO_BACKWARD = 1.5
@@ -51,7 +50,6 @@ class Auto(Participant):
     ) -> None:
         self._model, self._group, self._optimizer, self._early = model, group, optimizer, not for_trainer
         self._advice = "" if for_trainer else ". Call averager.synchronize() on every member first"
-        self._ladder = WITHOUT_ROUNDS if optimizer is None else LADDER
         self._participant = self
         self.facts = {"compression": "auto" if optimizer else "auto, without the optimizer"}
         #: Called by `synchronize`, for what else the members must agree on.
@@ -67,6 +65,11 @@ class Auto(Participant):
             _check_optimizer(optimizer, self._trained())
             optimizer.register_step_post_hook(self._after_update)
             dispatcher_of(group).on_close(self._on_close)
+        #: Whether the outer step follows the number of members. A run of release 0.1.0 goes on without.
+        self.for_adam = optimizer is not None and is_adam(optimizer)
+
+    def _rungs(self, for_adam: bool) -> tuple[Rung, ...]:
+        return WITHOUT_ROUNDS if self._optimizer is None else LADDER_FOR_ADAM if for_adam else LADDER
 
     @property
     def _stream(self) -> StreamedRounds | None:
@@ -93,11 +96,11 @@ class Auto(Participant):
             )
         self.open()
         self._opened = False
-        trained, alone = self._trained(), afresh or self.streaming
+        trained, alone, ladder = self._trained(), afresh or self.streaming, self._rungs(self.for_adam)
         device = next(iter(trained.values())).device
         began = clock(device) - waited.seconds
         if not alone:
-            average(loss, weight, self._ladder[self._chooser.place].compression)
+            average(loss, weight, ladder[self._chooser.place].compression)
         elif loss is not None:
             torch.autograd.backward(loss)
         ended = clock(device) - waited.seconds
@@ -107,7 +110,7 @@ class Auto(Participant):
         self._note_skips()
         # Only now, when a call of this step has completed, do all members count the same members.
         traffic = Traffic(values, bits, len(self._chooser.notes()))
-        rung = self._chooser.decide(self._ladder, traffic, afresh=afresh, mildest=self._mildest)
+        rung = self._chooser.decide(ladder, traffic, afresh=afresh, mildest=self._mildest)
         self._take(rung, trained)
         if self._stream:
             self._stream.count(weight)
@@ -140,31 +143,28 @@ class Auto(Participant):
         return self.state_dict() if self._stream else None
 
     def state_dict(self) -> dict[str, Any]:
-        if self._stream is None:
-            return {}
-        stream = self._stream
-        # As tensors, so that `torch.load` accepts them.
-        weights = {name: torch.from_numpy(array) for name, array in stream.base.items()}
-        return {
-            "rung": self._chooser.place,
-            "turn": stream.turn,
-            "apart": bool(self._apart),
-            "outer": weights,
-        }
+        state: dict[str, Any] = {"for_adam": self.for_adam}
+        if stream := self._stream:
+            state |= {"rung": self._chooser.place, "turn": stream.turn, "apart": bool(self._apart)}
+            # As tensors, so that `torch.load` accepts them.
+            state["outer"] = {name: torch.from_numpy(array) for name, array in stream.base.items()}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raises ValueError, and changes nothing, if `state` does not fit."""
         stream, place = None, self._chooser.place
         try:
-            if state:
+            for_adam = bool(state.get("for_adam"))
+            if state.keys() - {"for_adam"}:
                 place, parameters = integer("rung", state["rung"], 0), parameters_of(self._model)
                 weights = {name: parameters[name] for name in state["outer"]}
-                stream = StreamedRounds(weights, self._group, self._ladder[place], state["outer"])
+                stream = StreamedRounds(weights, self._group, self._rungs(for_adam)[place], state["outer"])
                 stream.turn = integer("turn", state["turn"], 0) % stream.rung.steps
-            apart = bool(state and state["apart"])
-        except (LookupError, TypeError) as error:
+            apart = bool(stream and state["apart"])
+        except (AttributeError, LookupError, TypeError) as error:
             raise ValueError(f"This is not the state of such an Averager: {error!r}.") from None
         self._switch, self._older, self._updated = Switch(self._group, stream), 0, -1
+        self.for_adam = for_adam
         self._chooser.place = place if stream else min(place, len(WITHOUT_ROUNDS) - 1)
         self._apart.end()
         if stream and apart:

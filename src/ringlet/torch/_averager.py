@@ -116,7 +116,7 @@ class Averager:
             self._auto.synchronize()
 
     def state_dict(self) -> dict[str, Any]:
-        """Empty, except in streamed rounds: then it has the weights that all members share."""
+        """Empty without "auto". In streamed rounds it has the weights that all members share."""
         return self._auto.state_dict() if self._auto else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from msgspec import UNSET, UnsetType
 
 from ringlet._collectives.compression import Compression
 from ringlet._group.collectives import Collectives
 from ringlet._text import listed
 from ringlet._training.averaging import outer
 from ringlet._training.averaging.diloco import Rounds
+from ringlet._training.averaging.settings import FOR_ADAM, STREAMED, is_adam
 from ringlet.torch._averager import start_alike
 from ringlet.torch._names import parameter_names
 
@@ -29,9 +31,10 @@ class _LateRounds(Rounds):
 
 
 class DiLoCo(torch.optim.Optimizer):
-    """Wraps `optimizer` so that members train alone, and exchange their change every `local_steps` steps.
+    """Wraps `optimizer` so that members train alone, and exchange only how their weights have changed.
 
-    Use plain `loss.backward()`, with no DDP or Averager. The keywords are those of `ringlet.DiLoCo`.
+    Use plain `loss.backward()`, with no DDP or Averager. The keywords are those of `ringlet.DiLoCo`. With
+    none, Adam's changes travel sparse, and the outer step follows the number of members.
     Schedulers and GradScaler take it as any optimiser, and its `state_dict` holds the outer state too.
     The model's buffers stay each member's own. Parameters are matched by their names in the model.
 
@@ -49,12 +52,12 @@ class DiLoCo(torch.optim.Optimizer):
         optimizer: torch.optim.Optimizer,
         group: Collectives,
         *,
-        local_steps: int = 20,
-        outer_lr: float = 0.8,
-        outer_momentum: float = 0.6,
-        fragments: int = 1,
-        overlap: int = 0,
-        compression: Compression | None = None,
+        local_steps: int | UnsetType = UNSET,
+        outer_lr: float | UnsetType = UNSET,
+        outer_momentum: float | UnsetType = UNSET,
+        fragments: int | UnsetType = UNSET,
+        overlap: int | UnsetType = UNSET,
+        compression: Compression | UnsetType | None = UNSET,
     ) -> None:
         # The base class is not initialised: its attributes are the inner optimiser's, by `__getattr__`.
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -63,9 +66,9 @@ class DiLoCo(torch.optim.Optimizer):
         self._parameters = [parameter for each in optimizer.param_groups for parameter in each["params"]]
         # Frozen parameters, as under LoRA, would cost two copies and their bytes on the wire for nothing.
         self._trained = [parameter for parameter in self._parameters if parameter.requires_grad]
-        self._participant = self._rounds = _LateRounds(
-            self._trained, group, local_steps, outer_lr, outer_momentum, fragments, overlap, compression
-        )
+        defaults = FOR_ADAM if is_adam(optimizer) else STREAMED
+        given = (outer_lr, outer_momentum, fragments, overlap, compression)
+        self._participant = self._rounds = _LateRounds(self._trained, group, defaults, local_steps, *given)
         self._rounds.parameters = self._trained
         self._rounds.facts["optimizer"] = type(optimizer).__name__
         self._names = parameter_names(optimizer)

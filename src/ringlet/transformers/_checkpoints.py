@@ -17,6 +17,7 @@ from ringlet._log import log
 from ringlet._state.state import State
 from ringlet._text import listed, shown
 from ringlet._training.loop.replica import Store
+from ringlet.torch._auto import Auto
 from ringlet.transformers._folder import BASE, PROGRESS, TRAINER_STATE, VERSION, Folder, base_of, numbered
 from ringlet.transformers._gather import own_id
 from ringlet.transformers._state import MODEL, OPTIMIZER, Counters
@@ -157,7 +158,11 @@ class Checkpoints(Store):
         (folder / TRAINER_STATE).unlink(missing_ok=True)  # Else an earlier run's would vouch for it.
         counters = self._counters
         position = {"run": self._run, "progress": counters.progress.state_dict(), "best": counters.best}
-        for name, content in (PROGRESS, position), (BASE, {"weights": base_of(self._state)}):
+        for_adam = any(each.for_adam for each in self._state.objects if isinstance(each, Auto))
+        for name, content in (
+            (PROGRESS, position | {"for_adam": for_adam}),
+            (BASE, {"weights": base_of(self._state)}),
+        ):
             (folder / name).write_text(json.dumps({"version": VERSION} | content))
         self._write_trainers(model, None)
         self._written, self._spoilt = step, False

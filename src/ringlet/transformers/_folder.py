@@ -94,7 +94,8 @@ class Folder:
         trainer._load_scaler(path)
         self._counters.restart()
         for auto in (each for each in state.objects if isinstance(each, Auto)):
-            auto.load_state_dict({})  # A running group's outer weights do not belong to this folder's.
+            # A running group's outer weights do not belong to this folder's.
+            auto.load_state_dict({"for_adam": self._saved.get("for_adam") if self._saved else auto.for_adam})
         self._restore_position()
         best = trainer.state.best_global_step, trainer.state.best_metric
         if self._saved:

@@ -16,9 +16,8 @@ import numpy as np
 from ringlet._dtypes import Array
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.future import Future
+from ringlet._log import log
 from ringlet._training.averaging.ladder import Patience, Rung, Timing, Traffic, choose, hides
-
-log = logging.getLogger("ringlet")
 
 RECENT_STEPS = 5
 # Less than this takes the time of its round trips, and says nothing about the link's speed.

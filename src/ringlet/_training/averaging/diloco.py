@@ -1,9 +1,9 @@
 """DiLoCo (Douillard and others, 2023), with streamed fragments (2025), for the arrays of any framework.
 
-A round is `local_steps` steps. Each fragment is sent once in it, as its change from the outer weights, and
-the mean is applied `overlap` steps later. What the member has learnt in those steps stays on top of the new
-outer weights, and goes out with the next change, so overlap loses nothing. The sends are spread evenly, and
-the last is applied in the round's last step: nothing is in flight between rounds.
+A round is `local_steps` steps. Each fragment is sent `passes` times in it, as its change from the outer
+weights, and the mean is applied `overlap` steps later. What the member has learnt in those steps stays on top
+of the new outer weights, and goes out with the next change, so overlap loses nothing. The sends are spread
+evenly, and the last is applied in the round's last step: nothing is in flight between rounds.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec import UNSET, UnsetType
 
 from ringlet._arrays import Structure
 from ringlet._collectives.compression import Compression
@@ -20,14 +21,14 @@ from ringlet._dtypes import Array, dtype_name
 from ringlet._group.collectives import Collectives, dispatcher_of
 from ringlet._group.future import Future
 from ringlet._kernels.floats import FLOAT_SIZES
-from ringlet._numbers import integer, real
-from ringlet._participant import Participant
+from ringlet._numbers import integer
+from ringlet._participant import NOT_GIVEN, Participant
 from ringlet._text import listed, printable
 from ringlet._training.arguments import check_group, twin
 from ringlet._training.averaging import outer
-from ringlet._training.averaging.loss_costs import warn_of_outer_step
 from ringlet._training.averaging.matching import kinds, match
 from ringlet._training.averaging.opening_broadcast import digest
+from ringlet._training.averaging.settings import LOCAL_STEPS, STREAMED, Settings, recorded
 
 T = TypeVar("T")
 
@@ -40,17 +41,18 @@ class _Flight(NamedTuple):
 
 
 class DiLoCo:
-    """Lets each member train alone for `local_steps` steps, then moves all along their mean change.
+    """Lets each member train alone for some steps, then moves all along their mean change.
 
     Call `weights = diloco.step(weights)` after each local update. `weights` is an array or a tree of arrays.
     NumPy arrays and tensors change in place. In `Group.steps`, put this object in the state and make each
     step one round of `local_steps` updates. Only its outer state is then compared for drift.
 
-    The defaults cost much in loss, and a warning says so. docs/guides/slow-networks.md has better settings.
+    With no settings, the changes are streamed: two fragments go seven times a round, as int8, with an overlap
+    of 1. With any setting, the others are those of local SGD: the plain mean, whole, once a round.
 
     Args:
         weights: The starting point. Outside `Group.steps` it must be equal on all members.
-        local_steps: The updates in a round.
+        local_steps: The updates in a round, 20 by default.
         outer_lr, outer_momentum: Of the outer Nesterov step. 1 and 0 give plain local SGD.
         fragments: Send the weights in this many parts, spread over the round.
         overlap: Train on for this many steps while a part travels. With more than one fragment, or any
@@ -63,16 +65,15 @@ class DiLoCo:
         weights: Any,
         group: Collectives,
         *,
-        local_steps: int = 20,
-        outer_lr: float = 0.8,
-        outer_momentum: float = 0.6,
-        fragments: int = 1,
-        overlap: int = 0,
-        compression: Compression | None = None,
+        local_steps: int | UnsetType = UNSET,
+        outer_lr: float | UnsetType = UNSET,
+        outer_momentum: float | UnsetType = UNSET,
+        fragments: int | UnsetType = UNSET,
+        overlap: int | UnsetType = UNSET,
+        compression: Compression | UnsetType | None = UNSET,
     ) -> None:
-        self._participant = Rounds(
-            weights, group, local_steps, outer_lr, outer_momentum, fragments, overlap, compression
-        )
+        given = (outer_lr, outer_momentum, fragments, overlap, compression)
+        self._participant = Rounds(weights, group, STREAMED, local_steps, *given)
 
     @property
     def local_steps(self) -> int:
@@ -94,11 +95,11 @@ class DiLoCo:
         return self._participant.synchronize(weights)
 
     def state_dict(self) -> dict[str, Any]:
-        """The outer weights and momentum, which are equal on all members between rounds."""
+        """The settings, outer weights and momentum, which are equal on all members between rounds."""
         return self._participant.outer_state() | {"names": tuple(self._participant.names)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Begin a round from `state`. Raises ValueError, and changes nothing, if it does not fit."""
+        """Begin a round from `state`, with its settings. One that does not fit only raises ValueError."""
         rounds = self._participant
         if isinstance(state, Mapping) and (odd := set(state.get("names", rounds.names)) ^ set(rounds.names)):
             raise ValueError(f"This is the state of a DiLoCo for other weights: {listed(sorted(odd))}.")
@@ -111,40 +112,25 @@ class Rounds(Participant):
     Its lists follow this member's order of the weights. On the wire, each weight goes by its name.
     """
 
-    def __init__(
-        self,
-        weights: Any,
-        group: Collectives,
-        local_steps: int,
-        outer_lr: float,
-        outer_momentum: float,
-        fragments: int,
-        overlap: int,
-        compression: Compression | None,
-    ) -> None:
+    def __init__(self, weights: Any, group: Collectives, defaults: Settings, steps: Any, *given: Any) -> None:
+        """`given` are a program's `Settings`, some UNSET. `defaults` apply if all are, and `steps` too."""
         self._group = check_group(group)
-        self.even_share = integer("local_steps", local_steps, 1)
-        self._overlap = integer("overlap", overlap, 0)
-        if self._overlap >= self.even_share:
-            raise ValueError(f"overlap must be less than local_steps, {local_steps}, not {overlap}.")
-        self._lr, self._momentum = real("outer_lr", outer_lr), real("outer_momentum", outer_momentum)
-        if not 0 < self._lr < math.inf:
-            raise ValueError(f"outer_lr must be finite and above 0, not {outer_lr}.")
-        if not 0 <= self._momentum < 1:
-            raise ValueError(f"outer_momentum must be at least 0 and below 1, not {outer_momentum}.")
+        self.even_share = LOCAL_STEPS if steps is UNSET else integer("local_steps", steps, 1)
+        self._given = {name: x for name, x in zip(Settings._fields, given, strict=False) if x is not UNSET}
+        settings = Settings(**self._given) if self._given or steps is not UNSET else defaults
+        self._settings = settings = settings.checked()
+        if (overlap := settings.overlap) >= self.even_share:
+            raise ValueError(f"overlap must be less than local_steps, {self.even_share}, not {overlap}.")
         structure = _floats(weights)
         start, self._paths = outer.read(structure.leaves), structure.paths
-        self._fragments = outer.split([array.size for array in start], integer("fragments", fragments, 1))
-        self.names = [f"weights{path}" for path in self._paths]
-        self._compression = twin(compression)
+        self.names, self._order = [f"weights{path}" for path in self._paths], list(range(len(start)))
         self.shares: dict[str, int] = {}  # The local steps that a Balancer has given each member.
-        self._same_start = False
-        self._position = 0
+        self._same_start, self._position = False, 0
         self.restart(start)
         shapes = hashlib.sha256(repr([array.shape for array in start]).encode()).hexdigest()[:16]
-        self.facts = {"shapes": shapes, "outer_lr": self._lr, "outer_momentum": self._momentum}
-        self.facts |= {"fragments": len(self._fragments), "compression": self._compression}
-        warn_of_outer_step(self.even_share, self._lr, self._momentum)
+        shared: dict[str, Any] = {"outer_lr": settings.outer_lr, "outer_momentum": settings.outer_momentum}
+        shared |= {"fragments": len(self._fragments), "compression": settings.compression}
+        self.facts = {"shapes": shapes} | {k: v if k in self._given else NOT_GIVEN for k, v in shared.items()}
 
     @property
     def local_steps(self) -> int:
@@ -152,48 +138,47 @@ class Rounds(Participant):
 
     def rename(self, names: list[str]) -> None:
         """For weights whose order is this member's own. Call it between rounds."""
-        order = sorted(range(len(names)), key=names.__getitem__)
-        fragments = outer.split([self._weights[leaf].size for leaf in order], len(self._fragments))
-        self.names, self._fragments = names, [[order[place] for place in each] for each in fragments]
-        self._compressions = [twin(self._compression) for _ in self._fragments]
+        self.names, self._order = names, sorted(range(len(names)), key=names.__getitem__)
+        self.restart(self._weights, self._velocity)
 
     def step(self, weights: T) -> T:
         structure = self._checked(weights)
         leaves = list(structure.leaves)
         steps = self.local_steps
-        overlap, count = min(self._overlap, steps - 1), len(self._fragments)
+        overlap, count = min(self._settings.overlap, steps - 1), len(self._fragments)
+        sends = count * self._settings.passes
         self._position = now = self._position + 1
-        for index in range(count):
-            if now == -(-(index + 1) * (steps - overlap) // count):
-                self._send(index, leaves, now + overlap, steps)
-        while self._flights and self._flights[0].due <= now:
-            self._apply(self._flights.popleft(), leaves, plain=False)
+        for index in range(sends):
+            if now == -(-(index + 1) * (steps - overlap) // sends):
+                self._land(leaves, count - 1)  # In a short share of a round, its last pass is still out.
+                self._send(index % count, leaves, now + overlap, steps)
+        self._land(leaves, sum(flight.due > now for flight in self._flights))
         self._position %= steps
         return _rebuilt(weights, structure, leaves)
 
     def synchronize(self, weights: T) -> T:
         structure = self._checked(weights)
         leaves = list(structure.leaves)
-        while self._flights:
-            self._apply(self._flights.popleft(), leaves, plain=False)
+        self._land(leaves)
         self._position = 0
         for index in range(len(self._fragments)):
             self._send(index, leaves, 0, self.local_steps)
-        while self._flights:
-            self._apply(self._flights.popleft(), leaves, plain=True)
+        self._land(leaves, plain=True)
         return _rebuilt(weights, structure, leaves)
 
     def outer_state(self) -> dict[str, Any]:
-        return {"weights": self._weights, "velocity": self._velocity, "shares": dict(self.shares)}
+        state = {"weights": self._weights, "velocity": self._velocity, "shares": dict(self.shares)}
+        return state | {"settings": self._settings.record()}
 
     def load(self, state: Mapping[str, Any]) -> None:
         try:
             weights = self._like_weights(state["weights"])
-            velocity = self._like_weights(state["velocity"]) if self._momentum else None
+            settings = recorded(state.get("settings"))._replace(**self._given).checked()
+            velocity = self._like_weights(state["velocity"]) if settings.outer_momentum else None
             shares = {member: integer("a share", n, 1) for member, n in state["shares"].items()}
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"This is not the state of such a DiLoCo: {printable(repr(error))}.") from None
-        self.shares = shares
+        self.shares, self._settings = shares, settings
         self.restart(weights, velocity)
 
     def begin_step(self, members: Sequence[str], me: str) -> None:
@@ -207,12 +192,14 @@ class Rounds(Participant):
             )
 
     def restart(self, weights: list[Array], velocity: list[Array] | None = None) -> None:
-        if velocity is None and self._momentum:
+        if velocity is None and self._settings.outer_momentum:
             velocity = [np.zeros_like(array) for array in weights]
         self._weights, self._velocity = weights, velocity
         self._position = 0
         self._flights: deque[_Flight] = deque()
-        self._compressions = [twin(self._compression) for _ in self._fragments]
+        places = outer.split([weights[leaf].size for leaf in self._order], self._settings.fragments)
+        self._fragments: list[list[int]] = [[self._order[place] for place in each] for each in places]
+        self._compressions = [twin(self._settings.compression) for _ in places]
 
     def _like_weights(self, arrays: Sequence[Any]) -> list[Array]:
         copies = outer.read(arrays)
@@ -255,15 +242,22 @@ class Rounds(Participant):
             )
             for leaf, array in zip(fragment, sent, strict=True)
         }
-        future = self._group.all_reduce_async(
-            change, "mean", weight=weight, compression=self._compressions[index]
-        )
+        alone = self._group.size == 1 and "compression" not in self._given  # Then it is plain training.
+        compression = None if alone else self._compressions[index]
+        future = self._group.all_reduce_async(change, "mean", weight=weight, compression=compression)
         self._flights.append(_Flight(fragment, due, sent if later else None, future))
 
-    def _apply(self, flight: _Flight, leaves: list[Any], *, plain: bool) -> None:
-        for leaf, change in zip(flight.fragment, flight.change.result().values(), strict=True):
+    def _land(self, leaves: list[Any], spared: int = 0, *, plain: bool = False) -> None:
+        while len(self._flights) > spared:
+            self._apply(self._flights.popleft(), leaves, plain)
+
+    def _apply(self, flight: _Flight, leaves: list[Any], plain: bool) -> None:
+        changes, settings = flight.change.result().values(), self._settings
+        gain = min(math.sqrt(len(flight.change.members)), settings.most_gain)
+        lr = 1.0 if plain else settings.outer_lr * gain
+        for leaf, change in zip(flight.fragment, changes, strict=True):
             velocity = None if plain or self._velocity is None else self._velocity[leaf]
-            outer.nesterov(self._weights[leaf], velocity, change, 1.0 if plain else self._lr, self._momentum)
+            outer.nesterov(self._weights[leaf], velocity, change, lr, settings.outer_momentum)
         own = [leaves[leaf] for leaf in flight.fragment]
         values = [self._weights[leaf] for leaf in flight.fragment]
         if flight.sent is not None:

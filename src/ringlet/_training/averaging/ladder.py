@@ -4,13 +4,14 @@ Every member runs this on the same figures, and so changes its method in the sam
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from ringlet._collectives.compression import Compression
 from ringlet._training.averaging import outer
 from ringlet._training.averaging.loss_costs import COSTS, SPARSE_ON_FOUR
+from ringlet._training.averaging.settings import FOR_ADAM
 
 AUTO = "auto"
 
@@ -32,6 +33,8 @@ class Rung:
     bits: float = 64
     #: The steps of a streamed round, each of which sends one fragment. 1 for no rounds.
     steps: int = 1
+    #: As in DiLoCo's `Settings`.
+    most_gain: float = 1.0
 
 
 # The mildest comes first.
@@ -45,11 +48,13 @@ LADDER = (
     Rung(
         _ROUNDS.format(3, "the largest 5%"),
         _COSTS.format(COSTS["streamed+sparse"]) + f" on two machines, and {SPARSE_ON_FOUR}% on four",
-        Compression("sparse", ratio=0.05, feedback=0.9),
+        Compression("sparse", feedback=0.9),
         0.53,
         3,
     ),
 )
+_SPARSE_FOR_ADAM = replace(LADDER[-1], compression=FOR_ADAM.compression, most_gain=FOR_ADAM.most_gain)
+LADDER_FOR_ADAM = (*LADDER[:-1], _SPARSE_FOR_ADAM)
 WITHOUT_ROUNDS = tuple(rung for rung in LADDER if rung.steps == 1)
 ACTIVATIONS = (
     Rung("whole activations", _FREE),

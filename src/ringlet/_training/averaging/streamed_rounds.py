@@ -14,6 +14,7 @@ from ringlet._group.collectives import Collectives
 from ringlet._training.averaging import outer
 from ringlet._training.averaging.diloco import Rounds
 from ringlet._training.averaging.ladder import Rung
+from ringlet._training.averaging.settings import Settings
 
 
 class StreamedRounds(Rounds):
@@ -28,7 +29,8 @@ class StreamedRounds(Rounds):
     ) -> None:
         names = sorted(weights)
         self._leaves = [weights[name] for name in names]
-        super().__init__(self._leaves, group, rung.steps, 1.0, 0.0, rung.steps, 0, rung.compression)
+        settings = Settings(fragments=rung.steps, compression=rung.compression, most_gain=rung.most_gain)
+        super().__init__(self._leaves, group, settings, rung.steps, *settings)
         self.names, self._same_start = names, True
         if base is not None:
             self.restart(self._like_weights([base[name] for name in names]))
@@ -46,9 +48,8 @@ class StreamedRounds(Rounds):
         """If `rung` has no rounds, its method is for the last exchange, as that is on the better link."""
         self.receive()
         method = rung if rung.steps > 1 else replace(rung, steps=self.rung.steps)
-        return StreamedRounds(
-            dict(zip(self.names, self._leaves, strict=True)), self._group, method, self.base
-        )
+        weights = dict(zip(self.names, self._leaves, strict=True))
+        return StreamedRounds(weights, self._group, method, self.base)
 
     def count(self, examples: float) -> None:
         """A member's change counts by the examples behind it."""
@@ -66,8 +67,7 @@ class StreamedRounds(Rounds):
 
     def receive(self, spared: int = 0) -> None:
         """Apply the fragments in flight, but for the latest that are `spared`."""
-        while len(self._flights) > spared:
-            self._apply(self._flights.popleft(), self._leaves, plain=False)
+        self._land(self._leaves, spared)
 
     def finish(self) -> None:
         """Give every member the same weights."""
