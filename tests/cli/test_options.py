@@ -36,6 +36,11 @@ def test_help_loads_every_command():
     assert [line.split()[0] for line in result.stdout.partition("Commands:\n")[2].splitlines()] == [*COMMANDS]
 
 
+def test_only_a_command_that_takes_several_devices_offers_them():
+    helps = {name: CliRunner().invoke(main, [name, "-h"]).stdout for name in ("finetune", "chat", "evaluate")}
+    assert [name for name, text in helps.items() if "cuda:0,cuda:2" in text] == ["finetune"]
+
+
 def test_an_error_is_one_line_without_terminal_escapes(monkeypatch):
     def join(**settings):
         raise ringlet.PeerLost("\x1b[2Jstudio left")

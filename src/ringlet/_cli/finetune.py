@@ -36,9 +36,6 @@ def _memory(text: str) -> int:
 
 
 memory_option = click.option("--memory", type=_memory, metavar="SIZE", help="To use here, such as 12G.")
-device_option = click.option(
-    "--device", metavar="NAME", help="Such as cpu, mps or cuda:0,cuda:2. [every GPU]"
-)
 
 
 def _config(context: click.Context, parameter: click.Parameter, path: Path | None) -> None:
@@ -79,7 +76,7 @@ def _recipe_options(callback: Callback) -> Callback:
 @click.option("--full", is_flag=True, help="Train all weights, and not an adapter.")
 @click.option("--dry-run", is_flag=True, help="Show the examples and this machine's plan, and train nothing.")
 @memory_option
-@device_option
+@click.option("--device", metavar="NAME", help="Such as cpu, mps or cuda:0,cuda:2. [every GPU]")
 @click.option("--report-to", type=click.Choice(["tensorboard", "wandb"]), help="Log from this machine.")
 @click.option("--config", type=Path, callback=_config, is_eager=True, expose_value=False, help="In TOML.")
 @join_options()

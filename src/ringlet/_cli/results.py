@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ringlet._cli.finetune import check_installed, device_option, memory_option
+from ringlet._cli.finetune import check_installed, memory_option
 from ringlet._cli.options import Callback, json_option
 from ringlet._recipe import Resources
 from ringlet._text import printable
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _PATH, _COUNT = click.Path(path_type=Path), click.IntRange(min=1)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+device_option = click.option("--device", metavar="NAME", help="One, such as cpu, mps or cuda:1.")
 
 
 def _command(callback: Callback) -> click.Command:
