@@ -8,13 +8,12 @@ from typing import cast
 from ringlet._arrays.adapter import NUMPY, Adapter
 
 # For each framework: the module and the class of its arrays, and its adapter in `<framework>_adapter.py`.
-_FRAMEWORKS = {
+FRAMEWORKS = {
     "numpy": ("numpy", "ndarray", ""),
     "torch": ("torch", "Tensor", "TorchAdapter"),
     "mlx": ("mlx.core", "array", "MlxAdapter"),
     "jax": ("jax", "Array", "JaxAdapter"),
 }
-FRAMEWORKS = frozenset(_FRAMEWORKS)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -23,7 +22,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 
 def is_imported(framework: str) -> bool:
-    return _FRAMEWORKS[framework][0] in sys.modules
+    return FRAMEWORKS[framework][0] in sys.modules
 
 
 @functools.cache
@@ -31,7 +30,7 @@ def adapter_named(framework: str) -> Adapter:
     if framework == "numpy":
         return NUMPY
     module = importlib.import_module(f"ringlet._arrays.{framework}_adapter")
-    return cast(Adapter, getattr(module, _FRAMEWORKS[framework][2])())
+    return cast(Adapter, getattr(module, FRAMEWORKS[framework][2])())
 
 
 _by_type: dict[type, Adapter] = {}
@@ -42,7 +41,7 @@ def adapter_for(value: object) -> Adapter | None:
     adapter = _by_type.get(type(value))
     if adapter is not None or type(value) in (list, dict, tuple):
         return adapter
-    for framework, (module, name, _) in _FRAMEWORKS.items():
+    for framework, (module, name, _) in FRAMEWORKS.items():
         if is_instance(value, module, name):
             return _by_type.setdefault(type(value), adapter_named(framework))
     return None

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ringlet._arrays.adapter import SAMPLE, Adapter, Guard, refuse_overlap
+from ringlet._arrays.adapter import PLAIN_DTYPES, SAMPLE, Adapter, Guard, refuse_overlap
 from ringlet._dtypes import Array, dtype_name, stand_in
 
-_PLAIN = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64 complex64 complex128"
-_PLAIN_DTYPES = {getattr(torch, name): np.dtype(name) for name in _PLAIN.split()}
+_PLAIN_DTYPES = {getattr(torch, dtype.name): dtype for dtype in PLAIN_DTYPES}
 _BITS = {1: torch.uint8, 2: torch.int16}
 
 

@@ -196,7 +196,7 @@ class Saved:
             return msgspec.json.decode(index, type=_Index)
         except NewerFormat:
             raise
-        except (KeyError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        except (KeyError, ValueError, RecursionError) as error:
             raise ValueError(f"its header cannot be read ({printable(str(error))})") from None
 
     def _index_format_1(self, label: Label) -> _Index:

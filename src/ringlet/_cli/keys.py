@@ -1,6 +1,7 @@
 """`ringlet key` and `ringlet pair`: the two ways to get the cluster key onto another machine."""
 
 import asyncio
+import contextlib
 import json
 from typing import Any
 
@@ -92,9 +93,7 @@ def _confirm_replacement() -> None:
         "Other machines may share this one's key. With a new one it leaves their cluster; to add a machine "
         "to that cluster, run `ringlet pair` here with no code.\nReplace the key, and keep a backup?"
     )
-    try:
-        agreed = click.confirm(question, err=True)
-    except click.Abort:
-        agreed = False
-    if not agreed:
-        raise RingletError("the key was left as it is. --yes replaces it without asking.")
+    with contextlib.suppress(click.Abort):
+        if click.confirm(question, err=True):
+            return
+    raise RingletError("the key was left as it is. --yes replaces it without asking.")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ringlet._network.addresses import CONTROL_PORTS, DATA_PORT, PeerEntry
+from ringlet._network.discovery.cache import Announcement
 from ringlet._network.discovery.finder import Finder, contact_in
-from ringlet._network.discovery.mdns import Announcement
 from ringlet._network.profile import NodeProfile
 from ringlet._network.security.cluster_key import ClusterKey
 from ringlet._network.security.identity import NodeIdentity

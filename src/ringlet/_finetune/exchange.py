@@ -57,9 +57,6 @@ class Exchange:
             Entry(name, entry_digest("", data), len(data), frozen=False): data for name, data in parts
         }
 
-    def announce(self, **changes: bool) -> None:
-        self.notice = msgspec.structs.replace(self.notice, **changes)
-
     # As a source for transfers.
 
     @property
@@ -102,7 +99,7 @@ class Exchange:
         """Raises `OSError` if it does not arrive, and `RingletError` if it is not a job."""
         try:
             return Job.from_parts(self._fetch(peer, offer.parts))
-        except (ValueError, msgspec.DecodeError) as error:
+        except ValueError as error:
             raise RingletError(f"The job of {self.node.name(peer)} cannot be used: {error}.") from None
 
     def description_of(self, peer: str, offer: Offer) -> Description:

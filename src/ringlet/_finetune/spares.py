@@ -8,7 +8,7 @@ import hashlib
 import threading
 
 from ringlet._errors import RingletError
-from ringlet._finetune.exchange import Exchange, Offer
+from ringlet._finetune.exchange import Exchange, Notice, Offer
 from ringlet._finetune.reporter import Reporter
 from ringlet._finetune.weights import JobWeights
 from ringlet._log import log
@@ -40,7 +40,7 @@ class Spares:
         asked = node.now()
         try:
             if self._lacking() and weights.reaches_hub():
-                self._exchange.announce(reaches_hub=True)
+                self._exchange.notice = Notice(self._exchange.notice.starter, reaches_hub=True)
                 return
             while self._lacking():
                 if (peers := set(node.connected())) != known or node.now() - asked >= ASK_EVERY:

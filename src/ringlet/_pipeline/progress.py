@@ -1,6 +1,7 @@
 """How far a run has come."""
 
 import re
+from collections.abc import Iterable
 from enum import IntEnum
 
 from ringlet._pipeline.planning.plan import Plan
@@ -62,9 +63,10 @@ class Progress(Packed, frozen=True):
     #: Whether `origin` was trained at another rate.
     new_rate: bool = False
 
-    def has_had(self, version: Version) -> bool:
-        """What other starts of the job have made after this one's origin is another history."""
-        return version.step <= (len(self.losses) if version.run == self.run else self.origin.step)
+    def newest(self, versions: Iterable[Version]) -> Version:
+        """Of this run's. What other starts of the job have made after its origin is another history."""
+        own = (v for v in versions if v.step <= (len(self.losses) if v.run == self.run else self.origin.step))
+        return max(own, key=lambda each: (each.step, each == self.version), default=INITIAL)
 
 
 class Wish(IntEnum):

@@ -9,7 +9,7 @@ from ringlet._errors import RingletError
 from ringlet._pipeline.host import Host
 from ringlet._pipeline.planning.estimate import Machine, Work
 from ringlet._pipeline.planning.plan import Plan
-from ringlet._pipeline.progress import INITIAL, Position, Progress, Report, Stopped, Wish
+from ringlet._pipeline.progress import Position, Progress, Report, Stopped, Wish
 from ringlet._pipeline.recovery.placement import Placement
 from ringlet._pipeline.recovery.replication import Replication
 from ringlet._pipeline.running.attempts import Attempt, Attempts
@@ -116,10 +116,8 @@ class Run:
 
     def saved(self) -> tuple[int, dict[int, Path]]:
         """The run's latest step that is whole on this member's disk, with its units' files. Or else 0."""
-        snapshots, units, progress = self._host.snapshots, self._replication.units, self.progress
-        whole = [v for v, held in snapshots.holdings().items() if held == units and progress.has_had(v)]
-        version = max(whole, key=lambda each: (each.step, each == progress.version), default=INITIAL)
-        return version.step, {unit: snapshots.path(version, unit) for unit in units}
+        version, units = self.progress.newest(self._replication.on_disk()), self._replication.units
+        return version.step, {unit: self._host.snapshots.path(version, unit) for unit in units}
 
     def leave(self) -> None:
         """Hand this member's state over, if it is still in the group and has any."""

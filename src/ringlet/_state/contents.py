@@ -50,12 +50,6 @@ class Findings:
             self.digest = entry_digest(str(leaf), leaf.read().data)
         return self.digest
 
-    def worst_of(self, leaf: Leaf) -> Worst:
-        if self.worst is None:
-            floating = dtype_name(leaf.dtype) in INFINITY
-            self.worst = worst_in(leaf.read(), leaf.dtype) if floating else Worst.FINITE
-        return self.worst
-
 
 #: The lasting findings of a leaf, if it is frozen.
 FindFrozen = Callable[[Leaf], Findings | None]
@@ -144,7 +138,10 @@ class Contents:
         return self.findings(leaf).digest_of(leaf)
 
     def worst(self, leaf: Leaf) -> Worst:
-        return self.findings(leaf).worst_of(leaf)
+        if (findings := self.findings(leaf)).worst is None:
+            floating = dtype_name(leaf.dtype) in INFINITY
+            findings.worst = worst_in(leaf.read(), leaf.dtype) if floating else Worst.FINITE
+        return findings.worst
 
     def distrust(self, leaf: Leaf) -> None:
         """Work the findings of a frozen `leaf` out again, as a guard can miss a write."""

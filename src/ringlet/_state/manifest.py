@@ -211,7 +211,7 @@ def decode(manifest: bytes) -> Decoded:
             raise ValueError("it has no valid version")
     except KeyError as error:
         raise ValueError(f"The state's manifest is damaged: {printable(str(error))} is unknown.") from None
-    except (ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"The state's manifest is damaged: {printable(str(error))}.") from None
     raise NewerFormat(
         f"The state is in format {printable(str(envelope.version), 20)}, and this release of ringlet "

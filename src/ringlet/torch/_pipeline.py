@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -33,7 +34,7 @@ from ringlet.torch._stage.hf.quantizer import quantized
 from ringlet.torch._stage.hf.self_check import verified_layout
 from ringlet.torch._stage.model import Model, Objective
 from ringlet.torch._stage.optimizer import AdamW
-from ringlet.torch._stage.sequence import Loss, MeanLoss, ModuleSequence
+from ringlet.torch._stage.sequence import Loss, ModuleSequence, mean_loss
 from ringlet.torch._stage.shard import TorchShard, reading_state
 from ringlet.torch._stage.sharing import Sharing
 from ringlet.torch._stage.stage import TorchStage
@@ -202,7 +203,7 @@ def _model_of(
     if recipe.lora_rank is not None:
         raise TypeError("lora_rank is for a language model. Freeze modules with requires_grad_(False).")
     stored = None if weights is None else of_modules(weights)
-    return ModuleSequence(given, stored, getattr(torch, recipe.dtype), device), MeanLoss(loss)
+    return ModuleSequence(given, stored, getattr(torch, recipe.dtype), device), partial(mean_loss, loss)
 
 
 def run_of(pipeline: RecipePipeline) -> Run:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ringlet._network.addresses import PeerEntry, resolve
-from ringlet._network.discovery.mdns import Announcement, Mdns
+from ringlet._network.discovery.cache import Announcement
+from ringlet._network.discovery.mdns import Mdns
 from ringlet._network.tasks import Tasks
 from ringlet._network.transport.dial import DialTarget, dial
 from ringlet._network.transport.mesh import Mesh

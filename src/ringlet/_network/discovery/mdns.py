@@ -16,9 +16,6 @@ from ringlet._network.discovery.cache import MAX_ADDRESSES, Announcement, Servic
 from ringlet._network.discovery.responder import MDNS_PORT, Responder
 from ringlet._network.interfaces import LocalAddress, advertised, local_addresses
 
-__all__ = ["Announcement", "Mdns"]
-
-
 _HEADER_SIZE = 12
 _IS_RESPONSE = 0x80  # in the header's third byte
 _TYPE_PTR, _CLASS_IN = 12, 1

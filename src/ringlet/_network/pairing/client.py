@@ -11,7 +11,8 @@ from typing import Any
 from ringlet._errors import RingletError
 from ringlet._network import platform, sockets
 from ringlet._network.addresses import CONTROL_PORTS, Endpoint, PeerEntry, resolve
-from ringlet._network.discovery.mdns import Announcement, Mdns
+from ringlet._network.discovery.cache import Announcement
+from ringlet._network.discovery.mdns import Mdns
 from ringlet._network.interfaces import dialable, local_addresses
 from ringlet._network.pairing import handshake
 from ringlet._network.pairing.handshake import MAX_ATTEMPTS, Attempt, WrongCode
@@ -28,7 +29,6 @@ class PairingClient:
         self._code, self._peers, self._interface = code, peers, interface
         self._local = local_addresses(interface)
         self._tasks, self._trying = Tasks(), set[Hashable]()
-        self._attempts = 0
         self._tried: set[bytes] = set()  # an offer has several addresses, and gets one attempt
         self._refusers: list[str] = []
         self._notes: dict[str, None] = {}
@@ -107,9 +107,8 @@ class PairingClient:
             self._notes[note] = None
             return None
         offer_id = await sockets.receive_exactly(sock, handshake.OFFER_ID_SIZE)
-        if offer_id in self._tried or self._attempts >= MAX_ATTEMPTS:
+        if offer_id in self._tried or len(self._tried) >= MAX_ATTEMPTS:
             return None
-        self._attempts += 1
         self._tried.add(offer_id)
         attempt = Attempt(sock, self._code, offer_id, offering=False)
         await handshake.send(sock, attempt.message)
@@ -124,7 +123,7 @@ class PairingClient:
     def _explain(self, discovery: Mdns, timeout: float) -> str:
         if self._refusers:
             return f"that is not the code shown by {' or '.join(self._refusers)}. Check it and try again."
-        if self._attempts:
+        if self._tried:
             return "the other machine broke off the exchange. Run `ringlet pair` there for a new code."
         lines = [f"no machine offered its key within {timeout:g} s. Is `ringlet pair` still running there?"]
         lines += [note for note in self._notes if note][:8]

@@ -25,6 +25,7 @@ ANSWER_TIMEOUT = 10.0
 REFUSAL_GRACE = 0.3
 # Machines with containers have many addresses, and macOS gives a process only 256 descriptors.
 MAX_ATTEMPTS = 48
+# The kernel took the connection, and the process said nothing.
 _NO_BANNER = "connected, but no answer"
 
 
@@ -45,14 +46,6 @@ class DialResult:
     tag: str
 
 
-class WrongNode(ConnectionRefusedError):
-    """Another ringlet node listens there."""
-
-
-class _NoBanner(TimeoutError):
-    """The kernel took the connection, and the process said nothing."""
-
-
 class Unreachable(ConnectionError):
     def __init__(self, failures: dict[DialTarget, OSError]) -> None:
         self.failures = failures
@@ -64,7 +57,7 @@ class Unreachable(ConnectionError):
     def refused(self, targets: Collection[DialTarget]) -> bool:
         """Whether one of `targets` refused, and none has a listener that was merely slow to answer."""
         errors = [self.failures.get(target) for target in targets]
-        slow = any(isinstance(error, _NoBanner) for error in errors)
+        slow = _NO_BANNER in map(str, errors)
         return not slow and any(isinstance(error, ConnectionRefusedError) for error in errors)
 
 
@@ -150,12 +143,12 @@ async def _attempt(
                 await loop.sock_sendall(sock, MAGIC)
                 banner = await receive_exactly(sock, len(MAGIC) + TAG_LENGTH)
         except TimeoutError:
-            raise _NoBanner(_NO_BANNER) from None
+            raise TimeoutError(_NO_BANNER) from None
         found = banner[len(MAGIC) :]
         if not banner.startswith(MAGIC) or not found.isalnum():
             raise ConnectionError("another program listens there")
         if tag not in (None, found.decode()):
-            raise WrongNode("another ringlet process listens there")
+            raise ConnectionRefusedError("another ringlet process listens there")
         return DialResult(sock, target, found.decode())
     except BaseException:
         sock.close()

@@ -20,7 +20,7 @@ from ringlet._network.security.tls import Credentials, WrongKey, handshake
 from ringlet._network.sockets import accept, receive_exactly
 from ringlet._network.tasks import Tasks
 from ringlet._network.transport import listeners
-from ringlet._network.transport.dial import MAGIC, DialResult, WrongNode
+from ringlet._network.transport.dial import MAGIC, DialResult
 from ringlet._network.transport.node_info import (
     MAX_IPS,
     Hello,
@@ -133,7 +133,7 @@ class Transport:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                 connection, _ = await self._handshake(dialled.sock, Hello(self.info, kind, key), server=False)
             if connection.info.tag != dialled.tag:
-                raise WrongNode("another ringlet process listens there")
+                raise ConnectionRefusedError("another ringlet process listens there")
             return replace(connection, route=dialled.target.route)
         except BaseException:
             dialled.sock.close()
@@ -216,5 +216,5 @@ class Transport:
         session, peer_id, data = await handshake(sock, self._credentials, server=server, hello=hello)
         theirs, version = read_hello(data, peer_id, self.info)
         if theirs.info.tag == self.info.tag:
-            raise WrongNode("this very process listens there")
+            raise ConnectionRefusedError("this very process listens there")
         return Connection(session, theirs.info, theirs.key, *hosts, version=version), theirs.kind

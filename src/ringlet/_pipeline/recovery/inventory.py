@@ -66,8 +66,7 @@ class Stock:
 
     def go_back(self, progress: Progress) -> Progress:
         """To the run's newest whole version, which is its present one unless a member took a part away."""
-        own = filter(progress.has_had, self._whole)
-        version = max(own, key=lambda each: (each.step, each == progress.version), default=INITIAL)
+        version = progress.newest(self._whole)
         if version.step < progress.version.step:
             log.warning("going back from step %d to the copy of step %d", len(progress.losses), version.step)
         elif self._furthest and not progress.run:

@@ -269,11 +269,8 @@ class Placement:
 
     def _announce(self, plan: Plan) -> None:
         def layout(plan: Plan) -> object:
-            return (
-                plan.split,
-                plan.capacity,
-                [(stage.member, stage.units, stage.recompute, stage.streamed) for stage in plan.stages],
-            )
+            parts = [(stage.member, stage.units, stage.recompute, stage.streamed) for stage in plan.stages]
+            return plan.split, plan.capacity, parts
 
         plan = replace(plan, saves_every=SAVE_EVERY * self._snapshots.durable)
         previous, self.coming, self.announced = self.announced, plan, plan

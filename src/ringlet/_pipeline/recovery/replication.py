@@ -65,6 +65,10 @@ class Replication:
         self.whole, self._pending, self._work, self._due_at = INITIAL, None, None, 0.0
         self.failures, self._leavers = 0, set()
 
+    def on_disk(self) -> list[Version]:
+        """The versions of which this member's disk has every unit."""
+        return [version for version, units in self._snapshots.holdings().items() if units == self.units]
+
     def state(self, step: int) -> Copy:
         try:
             if self._work and not self._work.done(PATIENCE * self._hurried):
@@ -83,14 +87,9 @@ class Replication:
         if Copy.BUSY in states:
             return False
         if self._pending and Copy.FAILED not in states:
-            older = [
-                v
-                for v, units in self._snapshots.holdings().items()
-                if v.step < self._pending.step and units == self.units
-            ]
-            self._snapshots.prune(
-                self._pending, older[-1:] if self._snapshots.durable and self._nbytes <= SMALL_BYTES else ()
-            )
+            older = [version for version in self.on_disk() if version.step < self._pending.step]
+            keeps_two = self._snapshots.durable and self._nbytes <= SMALL_BYTES
+            self._snapshots.prune(self._pending, older[-1:] if keeps_two else ())
             self.whole, self.copied = self._pending, self._pending.step
         self._pending = self._work = None
         self.failures = self.failures + 1 if Copy.FAILED in states else 0
@@ -118,9 +117,8 @@ class Replication:
         if plan and plan.split == "pipeline" and attempt.runner.membership.terms.elastic and not wanted:
             order = [stage.member for stage in plan.stages]
             if attempt.me in order and len(order) > 1:
-                wanted = [
-                    unit for unit in plan.units_of(order[order.index(attempt.me) - 1]) if unit in self.units
-                ]
+                before = plan.units_of(order[order.index(attempt.me) - 1])
+                wanted = [unit for unit in before if unit in self.units]
         stayers = [member for member in attempt.members if member not in self._leavers]
         if self._leavers and stayers[:1] == [attempt.me]:
             kept = {unit for member in stayers for unit in plan.units_of(member)} if plan else ()

@@ -6,13 +6,14 @@ it comes from while there is room, and the process holds its pages only as long 
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ringlet._network.tasks import in_thread
 from ringlet.torch._stage import devices
 from ringlet.torch._stage.units import Slot, Unit
 
@@ -67,7 +68,6 @@ class Frozen:
         for each in (each for each in wanted if each not in self._fetches):
             slots = self._units[each].slots.items()
             sources = {name: slot.source for name, slot in slots if slot.source and slot.working}
-            thread = ThreadPoolExecutor(1, "ringlet-stream")
-            self._fetches[each] = thread.submit(devices.fetcher(self._device), sources)
-            thread.shutdown(wait=False)
+            fetch = partial(devices.fetcher(self._device), sources)
+            self._fetches[each] = in_thread(fetch, "ringlet-stream", daemon=False)
         return self._fetches[unit].result()

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -171,20 +170,15 @@ def _tracks(module: nn.Module) -> bool:
     return bool(getattr(module, "track_running_stats", False))
 
 
-@dataclass(frozen=True)
-class MeanLoss:
-    """The `Objective` of modules: the program's own function, which gives the mean over a micro-batch."""
-
-    function: Loss
-
-    def __call__(
-        self, model: ModuleSequence, hidden: Tensor, batch: MicroBatch, how: Pass, scale: float | None
-    ) -> Tensor:
-        output = model.output(hidden, how)
-        with model.arithmetic():
-            loss = self.function(output, batch.targets.to(model.device))
-        if not isinstance(loss, Tensor) or loss.ndim:
-            raise ValueError("loss must return one number as a tensor: the mean over its micro-batch.")
-        if scale is not None and loss.requires_grad:
-            (loss * (batch.count * scale)).backward()  # type: ignore[no-untyped-call]
-        return loss.detach().float() * batch.count
+def mean_loss(
+    function: Loss, model: ModuleSequence, hidden: Tensor, batch: MicroBatch, how: Pass, scale: float | None
+) -> Tensor:
+    """The `Objective` of modules, given the program's own `function` for the mean over a micro-batch."""
+    output = model.output(hidden, how)
+    with model.arithmetic():
+        loss = function(output, batch.targets.to(model.device))
+    if not isinstance(loss, Tensor) or loss.ndim:
+        raise ValueError("loss must return one number as a tensor: the mean over its micro-batch.")
+    if scale is not None and loss.requires_grad:
+        (loss * (batch.count * scale)).backward()  # type: ignore[no-untyped-call]
+    return loss.detach().float() * batch.count

@@ -38,26 +38,23 @@ class TorchShard:
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
         self._model, self.optimizer = model, optimizer
         self.version: Version | None = None
-        # By unit: what training changes, and the moments, named as in a snapshot.
-        self._state: dict[int, dict[str, Tensor]] = {}
+        #: By unit: what training changes, and the moments, named as in a snapshot.
+        self.state: dict[int, dict[str, Tensor]] = {}
         # The units whose frozen tensors are ready, and whether they are streamed.
         self._frozen: dict[int, bool] = {}
         self._statistics: list[tuple[Tensor, Tensor]] = []
 
     @property
     def units(self) -> list[int]:
-        return sorted(self._state)
-
-    def state(self, unit: int) -> dict[str, Tensor]:
-        return self._state[unit]
+        return sorted(self.state)
 
     def keep(self, units: Iterable[int], version: Version) -> None:
         if version != self.version:
-            self._state.clear()
+            self.state.clear()
         self.version = version
         for unit in self._frozen.keys() - set(units):
             del self._frozen[unit]
-            self._state.pop(unit, None)
+            self.state.pop(unit, None)
             self._model.unload(unit)
         devices.release(self._model.device)
 
@@ -93,10 +90,10 @@ class TorchShard:
                 state[name].grad = torch.zeros_like(state[name])
                 for moment in (name + end for end in self.optimizer.moments):
                     state[moment] = read(moment).to(model.device) if read else torch.zeros_like(state[name])
-        self._state[unit] = state
+        self.state[unit] = state
 
     def capture(self, unit: int, *, copy: bool) -> Callable[[Path], None]:
-        tensors = {name: tensor.detach().to("cpu", copy=copy) for name, tensor in self._state[unit].items()}
+        tensors = {name: tensor.detach().to("cpu", copy=copy) for name, tensor in self.state[unit].items()}
 
         def save(file: Path) -> None:
             with safetensors() as library:
@@ -152,4 +149,4 @@ class TorchShard:
 
     def _held(self) -> list[tuple[dict[str, Tensor], str, Slot]]:
         """Each slot, after its unit's state and its name."""
-        return [(self._state[n], *item) for n in self.units for item in self._model.units[n].slots.items()]
+        return [(self.state[n], *item) for n in self.units for item in self._model.units[n].slots.items()]

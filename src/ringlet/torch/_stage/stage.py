@@ -154,9 +154,9 @@ class TorchStage:
                 if attempt.me == holder:
                     for member in takers:
                         if member != attempt.me:
-                            channel.send(self.shard.state(unit)[name], member, name)
+                            channel.send(self.shard.state[unit][name], member, name)
                     if write and attempt.me in takers:
-                        write(name, self.shard.state(unit)[name].detach().to("cpu", copy=True))
+                        write(name, self.shard.state[unit][name].detach().to("cpu", copy=True))
                     channel.flush(8 if self.model.device.type == "cpu" else 0)
                 elif write and attempt.me in takers:
                     write(name, channel.receive(holder, name)[0])

@@ -88,7 +88,7 @@ class _Whole(Weights):
         parameters = dict(model.named_parameters())
         for parameter in parameters.values():  # A gate that starts at zero would hide what passes through it.
             parameter.data.add_(torch.randn_like(parameter), alpha=0.02)
-        self._tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        self._tensors: dict[str, Tensor] = {name: each.clone() for name, each in model.state_dict().items()}
         super().__init__({}, {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}, "")
         ids = torch.randint(3, model.get_input_embeddings().num_embeddings, (2, 6))
         mask = torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
@@ -125,8 +125,7 @@ class _Whole(Weights):
                 raise Unsupported(model.config.model_type, f"running it changes {name}")
 
     def read(self, name: str, *, mapped: bool = False) -> Tensor:
-        tensor: Tensor = self._tensors[name].clone()
-        return tensor
+        return self._tensors[name].clone()
 
 
 def _compare(config: Any, whole: _Whole, layout: Layout) -> str:
