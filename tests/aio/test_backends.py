@@ -61,7 +61,7 @@ def test_the_ring_forms_once_survives_a_cancelled_caller_and_can_be_retried():
     async def main():
         threads = threading.active_count()
         async with backends(2, peer_timeout=4, size=2) as (a, b):
-            with pytest.raises(ringlet.JoinTimeout, match="not looking for a group"):
+            with pytest.raises(ringlet.JoinTimeout, match="not yet ready to join"):
                 await a.establish_ring()
             assert not a.is_ring_ready and "peer_count=1" in repr(a) and a.peer_id in repr(a)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ringlet
-from lab import listen, report, results
+from lab import listen, needs_module, report, results
 from ringlet._group.dispatcher import Dispatcher
 from ringlet._group.runner import Runner
 from tests.group.test_faults import await_progress
@@ -82,7 +82,9 @@ def test_repeated_calls_give_what_first_calls_do(local, size, kernels):
 
 
 def test_a_repeated_call_on_a_tensor_counts_as_a_change_to_it(monkeypatch):
-    torch = pytest.importorskip("torch")
+    needs_module("torch")
+    import torch
+
     monkeypatch.setattr(Dispatcher, "repeat", Dispatcher.repeat)
     taken = count_repeats()
     with ringlet.join(size=1) as group:

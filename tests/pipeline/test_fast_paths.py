@@ -1,5 +1,6 @@
 """Each fast path gives a plain transformers and peft loop's losses and gradients, or is not taken."""
 
+import logging
 import random
 
 import pytest
@@ -234,6 +235,25 @@ def test_a_short_run_compiles_nothing_and_a_long_one_works_without_a_compiler(tm
         said = list(costs.compiling(model, range(6), batch, 1e6))
     assert said[-1] == "Compiled layers do not work here."
     assert_close(ours(model, trained, 128), plain(folder, model, trained))
+
+
+@pytest.mark.skipif(not compiler._EAGER_BACKWARD, reason="this release of torch cannot be told so")
+def test_a_compiler_that_is_ended_in_the_backward_pass_logs_no_traceback(monkeypatch, caplog):
+    from torch._dynamo.backends.common import aot_autograd
+
+    def ended(graph, inputs):
+        raise RuntimeError("the compiler was ended")
+
+    torch.compiler.reset()
+    real, backend = torch.compile, aot_autograd(fw_compiler=lambda graph, inputs: graph, bw_compiler=ended)
+    monkeypatch.setattr(
+        torch, "compile", lambda run, mode, dynamic: real(run, backend=backend, dynamic=dynamic)
+    )
+    monkeypatch.setattr(logging.getLogger("torch._functorch"), "handlers", [caplog.handler])
+    layers, x = compiler.Compiler(torch.device("cpu"), True), torch.ones(6, 4, requires_grad=True)
+    path = trial.with_gradients(lambda: layers.run("kind", lambda x: x.sum(0, keepdim=True).sin(), x), [x])
+    assert layers.prove("kind", path) == "Compiled layers do not work here."
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_compiled_layers_share_one_graph_and_give_the_plain_results(tmp_path, monkeypatch):

@@ -131,7 +131,7 @@ def _describe_peers(node: Node) -> tuple[list[str], list[str]]:
         else:
             usable.append(peer.info.id)
             if status.terms is None:
-                notes.append(f"{peer.label} is connected, but is not looking for a group")
+                notes.append(f"{peer.label} is connected, but is not yet ready to join")
     for pair in _cut_off(node):
         notes.append(f"{' and '.join(sorted(map(name, pair)))} cannot connect to each other")
     if search.unreached:

@@ -119,7 +119,7 @@ class Journal:
         state = self._state()
         if late := self._waiting_for([]):
             return "waiting for " + "; ".join(f"{self._node.name(m)}, which {why}" for m, why in late.items())
-        return _HOLDUPS.get(state, self.course.activity)
+        return _HOLDUPS.get(state, self.course.activity) if self._node.search().terms else ""
 
     def _state(self) -> str:
         if (membership := self._node.membership()) is None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as aot_config
 
 from ringlet._log import log
 from ringlet.torch._stage import trial
@@ -19,6 +20,8 @@ COLD_SECONDS, WARM_SECONDS = 60.0, 10.0
 EXPECTED_GAIN = {"cpu": 1.1, "cuda": 1.3}
 LEAST_GAIN = 1.02
 PLAIN, COMPILED, GRAPHS = "", "default", "reduce-overhead"
+# Or else torch logs a thousand lines if Ctrl-C ends the C++ compiler. Older releases lack the setting.
+_EAGER_BACKWARD = {name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(aot_config, name)}
 
 
 class Compiler:
@@ -64,7 +67,8 @@ class Compiler:
         def path(mode: str) -> trial.Path:
             def run() -> Any:
                 self._modes[kind] = mode
-                results = layer()
+                with aot_config.patch(_EAGER_BACKWARD):
+                    results = layer()
                 if self._modes[kind] != mode:
                     raise RuntimeError("it did not compile")
                 return results
