@@ -8,11 +8,12 @@ needs_module("torch")
 
 import torch  # noqa: E402
 
+import ringlet  # noqa: E402
 from ringlet.torch._stage.encoding import decode, encode  # noqa: E402
 
 
 def carried(x, form):
-    tensor, wants_gradient = decode(*encode(x, form, x.requires_grad))
+    tensor, wants_gradient = decode(*encode(x, form, x.requires_grad), "laptop")
     assert wants_gradient == x.requires_grad
     return tensor
 
@@ -52,10 +53,10 @@ def test_what_cannot_be_rounded_arrives_as_it_was():
 
 
 @pytest.mark.parametrize("form", ["int8", "bf16", None])
-def test_a_damaged_message_is_refused(form):
+def test_a_damaged_message_is_named(form):
     text, content = encode(torch.ones(4, 300), form, False)
     heads = text[1:], text.replace("float32", "float33"), f'["int3"{text[text.index(",") :]}'
     contents = content[:-1], content[4:], content[:0]
     for damaged in *((head, content) for head in heads), *((text, each) for each in contents):
-        with pytest.raises((ValueError, KeyError, RuntimeError)):
-            decode(*damaged)
+        with pytest.raises(ringlet.MismatchError, match="laptop sent a tensor that cannot be read"):
+            decode(*damaged, "laptop")

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from torch import Tensor
 
-from ringlet._errors import MismatchError, PeerLost, RingletError
+from ringlet._errors import PeerLost, RingletError
 from ringlet._group.mailbox import Mailbox, Receive, Send
 from ringlet._node.loop_thread import POLL
 from ringlet._pipeline.host import BOX
@@ -82,10 +82,7 @@ class Channel:
             waiting()
             self.flush(WINDOW)
         message = self._expected.pop(self._tag(label)).outcome()
-        try:
-            return encoding.decode(message.header.text, message.content)
-        except (ValueError, TypeError, KeyError, RuntimeError):
-            raise MismatchError(f"{node.name(sender)} sent a tensor that cannot be read here.") from None
+        return encoding.decode(message.header.text, message.content, node.name(sender))
 
     def flush(self, allowed: int = 0) -> None:
         """Wait until at most `allowed` messages have yet to arrive."""

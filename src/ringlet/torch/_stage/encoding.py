@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ringlet import _kernels
 from ringlet._dtypes import Array
+from ringlet._errors import MismatchError
 from ringlet._kernels.packing import BLOCK, packed_bytes
 from ringlet._wire import Count
 from ringlet.torch._stage.units import bytes_of
@@ -38,12 +39,14 @@ def encode(tensor: Tensor, form: str | None, wants_gradient: bool) -> tuple[str,
     return text, _pack(tensor.detach(), form) if form else np.frombuffer(bytes_of(tensor), np.uint8)
 
 
-def decode(text: str, content: Array) -> tuple[Tensor, bool]:
-    """Raises `ValueError`, `TypeError`, `KeyError` or `RuntimeError` for a damaged message."""
-    form, dtype, shape, wants_gradient = msgspec.json.decode(text, type=_Head)
-    data = torch.from_numpy(content).as_strided([len(content)], [1])  # An empty array's stride is 0.
-    values = _unpack(data, form, shape).to(_DTYPES[dtype]) if form else data.view(_DTYPES[dtype])
-    return values.contiguous().view(shape), wants_gradient
+def decode(text: str, content: Array, sender: str) -> tuple[Tensor, bool]:
+    try:
+        form, dtype, shape, wants_gradient = msgspec.json.decode(text, type=_Head)
+        data = torch.from_numpy(content).as_strided([len(content)], [1])  # An empty array's stride is 0.
+        values = _unpack(data, form, shape).to(_DTYPES[dtype]) if form else data.view(_DTYPES[dtype])
+        return values.contiguous().view(shape), wants_gradient
+    except (ValueError, TypeError, KeyError, RuntimeError):
+        raise MismatchError(f"{sender} sent a tensor that cannot be read here.") from None
 
 
 def _pack(values: Tensor, form: str) -> Array:
