@@ -17,6 +17,7 @@ from benchmarks.training_methods import (
     BATCH,
     BEST,
     DDP,
+    DEFAULT,
     EXACT,
     METHODS,
     ONE_HOST,
@@ -115,7 +116,7 @@ def curves(results, methods, seeds, steps, device, jobs, text):
 @main.command()
 @list_option(
     "--methods",
-    f"{EXACT},{BEST}",
+    f"{EXACT},{DEFAULT}",
     one_of(
         [name for name, method in METHODS.items() if method.kind in ("averager", "diloco") and name != AUTO]
     ),

@@ -4,13 +4,13 @@ Every member runs this on the same figures, and so changes its method in the sam
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from ringlet._collectives.compression import Compression
 from ringlet._training.averaging import outer
-from ringlet._training.averaging.loss_costs import COSTS, SPARSE_ON_FOUR
+from ringlet._training.averaging.loss_costs import COSTS
 from ringlet._training.averaging.settings import FOR_ADAM
 
 AUTO = "auto"
@@ -41,20 +41,15 @@ class Rung:
 _FREE, _NOISE = "costs nothing in loss", "had no measurable cost in loss in ringlet's benchmark"
 _COSTS = "cost about {}% in loss in ringlet's benchmark"
 _ROUNDS = "weight changes in streamed rounds of {} steps, {}"
+_SPARSE, _SPARSE_COSTS = _ROUNDS.format(3, "the largest 5%"), _COSTS + " on two machines, and {}% on four"
 LADDER = (
     Rung("whole gradients", _FREE),
     Rung("gradients as int8", _NOISE, Compression("int8"), 8.125),
     Rung(_ROUNDS.format(3, "as int8"), _COSTS.format(COSTS["streamed+int8"]), Compression("int8"), 8.125, 3),
-    Rung(
-        _ROUNDS.format(3, "the largest 5%"),
-        _COSTS.format(COSTS["streamed+sparse"]) + f" on two machines, and {SPARSE_ON_FOUR}% on four",
-        Compression("sparse", feedback=0.9),
-        0.53,
-        3,
-    ),
+    Rung(_SPARSE, _SPARSE_COSTS.format(2, 7), Compression("sparse", feedback=0.9), 0.53, 3),
 )
-_SPARSE_FOR_ADAM = replace(LADDER[-1], compression=FOR_ADAM.compression, most_gain=FOR_ADAM.most_gain)
-LADDER_FOR_ADAM = (*LADDER[:-1], _SPARSE_FOR_ADAM)
+_FOR_ADAM = Rung(_SPARSE, _SPARSE_COSTS.format(1, 4), FOR_ADAM.compression, 0.53, 3, FOR_ADAM.most_gain)
+LADDER_FOR_ADAM = (*LADDER[:-1], _FOR_ADAM)
 WITHOUT_ROUNDS = tuple(rung for rung in LADDER if rung.steps == 1)
 ACTIVATIONS = (
     Rung("whole activations", _FREE),

@@ -5,12 +5,10 @@ from functools import cache
 from ringlet._collectives.compression import Compression
 from ringlet._log import log
 
-# Per cent more validation loss than DDP after the same tokens, from benchmarks/training.md. A bare method is
-# applied to gradients. Rounds have DDP's learning rate, and both sides AdamW's usual momentum.
+# Per cent more validation loss than DDP after the same tokens on two hosts, from benchmarks/training.md. A
+# bare method is applied to gradients. Rounds have DDP's learning rate, and both sides AdamW's usual momentum.
 COSTS = {"plain": 0, "bf16": 0, "int8": 0, "topk": 46, "powersgd": 18}
-COSTS |= {"streamed+int8": 2, "streamed+sparse": 2}
-# Those are for two hosts. This is the last of them on four.
-SPARSE_ON_FOUR = 7
+COSTS |= {"streamed+int8": 2, "streamed+sparse": 1}
 
 _warn_once = cache(log.warning)
 
