@@ -1,5 +1,6 @@
 """The real command, in processes that a test can use more than once or slow down."""
 
+import re
 import time
 
 from click.testing import CliRunner
@@ -13,7 +14,9 @@ def one_after_another(commands):
     outputs = []
     for command in commands:
         result = CliRunner().invoke(main, command, catch_exceptions=False)
-        assert result.exit_code == 0 and "ringlet:" not in result.stderr, result.stderr
+        # On a busy machine one may rightly say that it waits for the other. Nothing else may be warned of.
+        warned = re.findall(r"(?m)ringlet:(?! still waiting for|.* has waited \d+ s for).*", result.stderr)
+        assert result.exit_code == 0 and not warned, result.stderr
         outputs.append(result.stdout)
     return outputs
 

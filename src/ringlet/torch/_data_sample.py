@@ -57,7 +57,7 @@ def _read_once(dataset: Any, indices: list[int]) -> dict[str, bytes]:
         for generator in (random, np.random, torch.default_generator, *_generators(dataset, _DEPTH, set())):
             _seed(generator, restore)
         for index in indices:
-            for name, data in _fields(dataset[index], "", _DEPTH):
+            for name, data in _named_bytes(dataset[index], "", _DEPTH):
                 fields[name] = hashlib.sha256(fields.get(name, b"") + data).digest()
     return fields
 
@@ -92,7 +92,7 @@ def _generators(owner: Any, depth: int, seen: set[int]) -> Iterator[Any]:
                 yield from _generators(child, depth - 1, seen)
 
 
-def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, bytes]]:
+def _named_bytes(value: Any, name: str, depth: int) -> Iterator[tuple[str, bytes]]:
     if isinstance(value, str):
         yield name, (value if len(value.split()) > 1 else portable(value)).encode(errors="replace")
     elif isinstance(value, bytes):
@@ -104,11 +104,11 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, bytes]]:
         yield name, _summary(np.asarray(value))
     elif depth and isinstance(value, list):  # Such as tokens, whose number varies: they are one field.
         for child in value:
-            yield from _fields(child, name, depth - 1)
+            yield from _named_bytes(child, name, depth - 1)
     elif depth:
         parts = dict(enumerate(value)) if isinstance(value, tuple) else getattr(value, "__dict__", {})
         for key, child in list((value if isinstance(value, Mapping) else parts).items())[:_WIDTH]:
-            yield from _fields(child, f"{name}[{key!r}]", depth - 1)
+            yield from _named_bytes(child, f"{name}[{key!r}]", depth - 1)
 
 
 def _summary(array: np.ndarray[Any, Any]) -> bytes:
