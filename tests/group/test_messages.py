@@ -168,6 +168,7 @@ def interrupt_everywhere(direct, way):
             assert mailbox.wait(request, 60) and request.error is None
             if group.rank:
                 assert np.array_equal(into if direct else request.outcome().content, expected), point
+        group.barrier()  # An interrupted sender has yet to ask whether the last message arrived.
         return interrupted
 
 
